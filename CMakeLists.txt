@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(warpline VERSION 0.1.0 DESCRIPTION "Token sampling and FP16 GEMM over gRPC" LANGUAGES C CXX)
+
+option(WARPLINE_SERVER "Build the server and its kernels" ${PROJECT_IS_TOP_LEVEL})
+option(WARPLINE_CLI "Build the warpline command" ${PROJECT_IS_TOP_LEVEL})
+option(WARPLINE_TESTS "Build tests and benchmarks" ${WARPLINE_SERVER})
+set(WARPLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
+
+include(cmake/Settings.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(tensor)
+add_subdirectory(proto)
+add_subdirectory(client)
+if(WARPLINE_SERVER)
+  include(cmake/Cuda.cmake)
+  add_subdirectory(kernels)
+  add_subdirectory(server)
+endif()
+if(WARPLINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,3 @@
+if(WARPLINE_CLI)
+  add_subdirectory(cli)
+endif()

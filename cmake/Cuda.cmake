@@ -1,0 +1,23 @@
+# Turns WARPLINE_CUDA on, and sets the compiler up, when there is a CUDA 13 toolkit.
+
+find_package(CUDAToolkit 13 QUIET)
+option(WARPLINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
+set(WARPLINE_CUDA_ARCHITECTURES "90;100f" CACHE STRING "GPU architectures that get native code")
+
+if(NOT WARPLINE_CUDA)
+  message(NOTICE "Warpline: building the CPU back end alone (no CUDA 13 toolkit, or WARPLINE_CUDA=OFF)")
+  return()
+endif()
+
+find_package(CUDAToolkit 13 REQUIRED)
+set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+# CMake 3.25 knows neither family targets such as 100f nor C++20 for nvcc, so both are spelt out.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+string(APPEND CMAKE_CUDA_FLAGS " -std=c++20 --expt-relaxed-constexpr -lineinfo")
+foreach(arch IN LISTS WARPLINE_CUDA_ARCHITECTURES)
+  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_${arch},code=sm_${arch}")
+endforeach()
+string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90,code=compute_90")
+add_compile_definitions(WARPLINE_CUDA)

@@ -1,0 +1,49 @@
+// Reads and writes protobuf messages without copying their `bytes` fields.
+//
+// In a message that passes through here, each `bytes` field holds a short handle, and its content
+// is a Cord in an Attachments table. The wire format is ordinary protobuf.
+#ifndef WARPLINE_PROTO_CODEC_H_
+#define WARPLINE_PROTO_CODEC_H_
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+
+namespace google::protobuf {
+class Message;
+}
+
+namespace warpline {
+
+// Limits on what is not in `bytes` fields, since protobuf's parser expands it many times over.
+inline constexpr size_t kMaxPlainBytes = size_t{32} << 20;
+inline constexpr size_t kMaxFields = size_t{1} << 20;
+
+class Attachments {
+ public:
+  // Returns the handle to put in a `bytes` field.
+  std::string Add(absl::Cord content);
+
+  // The content for a handle from Add or Decode. An unset field gives an empty Cord.
+  absl::Cord Get(const std::string& handle) const;
+
+ private:
+  std::vector<absl::Cord> contents_;
+};
+
+// Parses `wire` into `message`. The attachments share `wire`'s memory. INVALID_ARGUMENT where
+// protobuf's own parser would fail, and past the limits above.
+absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Message& message);
+
+// Serialises `message`. The result shares the attachments' memory.
+absl::Cord Encode(const google::protobuf::Message& message, const Attachments& attachments = {});
+
+// Copies all of `bytes` to `out`.
+void CopyBytes(const absl::Cord& bytes, void* out);
+
+}  // namespace warpline
+
+#endif  // WARPLINE_PROTO_CODEC_H_

@@ -1,0 +1,3 @@
+add_subdirectory(gemm)
+add_subdirectory(sampling)
+add_subdirectory(wire)
