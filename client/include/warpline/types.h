@@ -1,0 +1,178 @@
+// What Warpline's calls take and return. proto/warpline/v1/warpline.proto defines each option.
+#ifndef WARPLINE_TYPES_H_
+#define WARPLINE_TYPES_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "warpline/dtype.h"
+
+namespace warpline {
+
+// A row-major matrix in the caller's memory, which must stay unchanged until the call completes.
+struct MatrixView {
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const void* data = nullptr;
+};
+
+// Room for a result in the caller's memory. Its content is unspecified after a failed call.
+struct MutableMatrixView {
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  void* data = nullptr;
+};
+
+// A matrix that is read a few MiB at a time, so that it need not fit in memory.
+struct MatrixReader {
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  // May be called from several threads at once, and again for the same rows.
+  std::function<absl::Status(int64_t first_row, int64_t rows, void* out)> read;
+};
+
+struct TensorInfo {
+  std::string id;
+  std::vector<std::string> names;  // From --preload.
+  DType dtype = DType::kF16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+class WeightsSource;
+
+// Names an [N, K] operand on the server. Cheap to copy, and safe to share between threads.
+class Weights {
+ public:
+  Weights() = default;
+  // Weights that the server already has. A replica without them answers NOT_FOUND.
+  explicit Weights(std::string id_or_name) : info_{.id = std::move(id_or_name)} {}
+
+  // Empty for a temporary.
+  const std::string& id() const { return info_.id; }
+  // Complete for the result of Client::Put.
+  const TensorInfo& info() const { return info_; }
+
+ private:
+  friend class WeightsSource;
+
+  TensorInfo info_;
+  std::shared_ptr<WeightsSource> source_;
+};
+
+// Where a call's time went. A large call is cut into pieces that overlap, and these are their sums.
+struct Timing {
+  double queue_us = 0;
+  double copy_us = 0;
+  double kernel_us = 0;
+  double total_us = 0;      // In the server.
+  double wire_us = 0;       // The round trips, less total_us.
+  int64_t launch_rows = 0;  // Of the largest launch, other callers' rows included.
+  int64_t pieces = 0;
+};
+
+struct LogitBias {
+  std::vector<int32_t> tokens;
+  std::vector<float> values;
+};
+
+// Each vector holds no value (off), one value for all rows, or one value for each row.
+struct SampleArgs {
+  // Exactly one of these three.
+  std::optional<MatrixView> probs;
+  std::optional<MatrixView> logits;
+  std::optional<MatrixView> hidden;
+  Weights weights;  // With `hidden`.
+
+  std::vector<int64_t> top_k;
+  std::vector<float> top_p;
+  std::vector<float> min_p;
+  std::vector<float> temperature;
+
+  std::optional<uint64_t> seed;     // With neither this nor `row_seeds`, a fresh one is picked.
+  std::vector<uint64_t> row_seeds;  // None, or one for each row.
+  std::vector<uint64_t> step;       // Required with a seed.
+  uint64_t first_row = 0;           // When the input is itself a range of a larger tensor.
+  bool skip_bad_rows = false;
+
+  std::optional<MatrixView> allowed_tokens;  // i32 [1 or rows, ceil(V / 32)].
+  std::vector<LogitBias> logit_bias;
+  std::vector<std::vector<int32_t>> prompt_tokens;
+  std::vector<std::vector<int32_t>> output_tokens;
+  std::vector<float> repetition_penalty;
+  std::vector<float> frequency_penalty;
+  std::vector<float> presence_penalty;
+
+  std::optional<int32_t> logprobs;
+};
+
+struct BadRow {
+  uint64_t row = 0;
+  std::string reason;
+};
+
+struct TopLogprobs {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+};
+
+struct SampleResult {
+  std::vector<int64_t> tokens;
+  std::optional<uint64_t> seed;  // Unless the call had `row_seeds`.
+  std::vector<BadRow> bad_rows;
+  std::vector<float> logprobs;
+  std::vector<TopLogprobs> top_logprobs;
+  Timing timing;
+};
+
+// C = A * transpose(B).
+struct GemmArgs {
+  MatrixView a;  // [M, K].
+  // Exactly one of these two, [N, K]. `b` is sent once to each replica, and gone after the call.
+  std::optional<MatrixView> b;
+  Weights weights;
+  MutableMatrixView c;     // [M, N], in the operands' type or f32.
+  uint64_t first_row = 0;  // When `a` is itself a range of a larger tensor.
+};
+
+struct GemmResult {
+  Timing timing;
+};
+
+struct DeviceInfo {
+  std::string name;
+  std::string compute_capability;
+  int64_t memory_bytes = 0;
+  int lanes = 0;
+};
+
+struct ServerLimits {
+  int64_t max_message_bytes = 0;
+  int64_t max_rows = 0;
+  int64_t max_columns = 0;
+  int64_t max_request_bytes = 0;
+  int64_t max_weights_bytes = 0;
+  int64_t stream_window_bytes = 0;
+};
+
+struct ServerInfo {
+  std::string version;
+  std::string backend;
+  std::vector<DeviceInfo> devices;
+  ServerLimits limits;
+  int64_t weights_bytes = 0;
+  std::string replica;
+};
+
+}  // namespace warpline
+
+#endif  // WARPLINE_TYPES_H_
