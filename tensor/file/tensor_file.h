@@ -7,30 +7,51 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "tensor/file/input_file.h"
+#include "tensor/file/layout.h"
 #include "warpline/dtype.h"
 
 namespace warpline {
 
 // One tensor in a .npy or .safetensors file, read a range of rows at a time so that it need not
-// fit in memory. Errors name the file and the cause.
+// fit in memory. Errors name the file and the cause. Thread-safe.
 class TensorFile {
  public:
-  // `spec` is FILE or FILE:TENSOR. The name may be left out when the file has one tensor.
+  // `spec` is FILE or FILE:TENSOR. The name may be left out when the file has one tensor. The
+  // format is told from the content, and a tensor of more than two dimensions is an error.
   static absl::StatusOr<std::unique_ptr<TensorFile>> Open(const std::string& spec);
 
-  virtual ~TensorFile() = default;
+  const std::string& spec() const { return spec_; }
 
-  // As stored in the file.
-  virtual DType dtype() const = 0;
-  virtual const std::vector<int64_t>& shape() const = 0;
+  // As stored in the file. Unsigned integers have the signed type of their size.
+  DType dtype() const { return layout_.dtype; }
+  bool is_unsigned() const { return layout_.is_unsigned; }
+  bool is_float() const { return dtype() != DType::kI32 && dtype() != DType::kI64; }
+  const std::vector<int64_t>& shape() const { return layout_.shape; }
 
-  // The tensor as a matrix: a 1-D tensor is a single row.
-  virtual int64_t rows() const = 0;
-  virtual int64_t columns() const = 0;
+  // The tensor as a matrix: a 1-D tensor is a single row, and a scalar is a row of one.
+  int64_t rows() const { return shape().size() == 2 ? shape().front() : 1; }
+  int64_t columns() const { return shape().empty() ? 1 : shape().back(); }
 
-  // Writes rows to `out`, row-major and little-endian. `as` is dtype(), or kF32 for a float tensor:
-  // a finite value that does not fit it is an error.
-  virtual absl::Status ReadRows(int64_t first, int64_t count, DType as, void* out) const = 0;
+  // Writes rows to `out`, row-major and little-endian. `as` is dtype(), kI64 for an integer tensor,
+  // or any float type for a float tensor. Floats are rounded once, to nearest, and a finite value
+  // that does not fit is an error.
+  absl::Status ReadRows(int64_t first, int64_t count, DType as, void* out) const;
+
+  // As ReadRows, for a range of the elements of a tensor that has a single row or column.
+  absl::Status ReadElements(int64_t first, int64_t count, DType as, void* out) const;
+
+ private:
+  TensorFile(std::string spec, InputFile file, Layout layout);
+
+  absl::Status CheckRead(int64_t first, int64_t count, int64_t limit, DType as) const;
+  absl::Status ReadStored(int64_t first, int64_t count, DType as, char* out) const;
+  absl::Status ReadTransposed(int64_t first, int64_t count, DType as, char* out) const;
+  bool transposed() const { return layout_.fortran_order && rows() > 1 && columns() > 1; }
+
+  std::string spec_;
+  InputFile file_;
+  Layout layout_;
 };
 
 }  // namespace warpline

@@ -1,0 +1,162 @@
+// A .safetensors file is a 64-bit length, a JSON object of that length, and the tensors' data.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "tensor/file/layout.h"
+#include "tensor/shape.h"
+#include "tensor/status_macros.h"
+
+namespace warpline {
+namespace {
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+struct Entry {
+  int64_t bytes() const { return offsets[1] - offsets[0]; }
+
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> offsets;
+};
+
+// Collects the tensors of {"name": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}}.
+// It takes events, since a document tree can be 80 times the size of its text.
+class HeaderReader final : public nlohmann::json::json_sax_t {
+ public:
+  std::vector<Entry> entries;
+
+  bool key(std::string& text) override {
+    if (depth_ == 1) entry_ = {.name = text};
+    if (depth_ == 2) field_ = text;
+    return true;
+  }
+  bool string(std::string& text) override {
+    if (depth_ != 2 || !In("dtype")) return Ignorable();
+    entry_.dtype = text;
+    return true;
+  }
+  bool number_unsigned(uint64_t value) override {
+    if (depth_ != 3 || !(In("shape") || In("data_offsets"))) return Ignorable();
+    std::vector<int64_t>& values = In("shape") ? entry_.shape : entry_.offsets;
+    values.push_back(static_cast<int64_t>(value));
+    return values.back() >= 0 && values.size() <= kMaxRank;
+  }
+  bool start_object(size_t /*size*/) override { return ++depth_ <= 2 || Ignorable(); }
+  bool end_object() override {
+    if (--depth_ != 1 || InMetadata()) return true;
+    const Entry& entry = entries.emplace_back(std::move(entry_));
+    return !entry.dtype.empty() && entry.offsets.size() == 2 && entry.bytes() >= 0;
+  }
+  bool start_array(size_t /*size*/) override { return ++depth_ == 3 || InMetadata(); }
+  bool end_array() override { return --depth_ > 0; }
+  bool null() override { return Ignorable(); }
+  bool boolean(bool /*value*/) override { return Ignorable(); }
+  bool number_integer(int64_t /*value*/) override { return Ignorable(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override { return Ignorable(); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& /*error*/) override {
+    return false;
+  }
+
+ private:
+  static constexpr size_t kMaxRank = 64;
+
+  bool InMetadata() const { return entry_.name == "__metadata__"; }
+  bool In(const char* field) const { return !InMetadata() && field_ == field; }
+  bool Ignorable() const {
+    return InMetadata() || (depth_ >= 2 && !In("dtype") && !In("shape") && !In("data_offsets"));
+  }
+
+  int depth_ = 0;
+  Entry entry_;
+  std::string field_;
+};
+
+// How many of `wanted`'s three-letter pieces are in `name`.
+int Likeness(absl::string_view wanted, absl::string_view name) {
+  int shared = 0;
+  for (size_t i = 0; i + 3 <= wanted.size(); ++i) {
+    shared += absl::StrContains(name, wanted.substr(i, 3)) ? 1 : 0;
+  }
+  return shared;
+}
+
+// A checkpoint has hundreds of tensors, so those most like `wanted` lead, and then the largest.
+std::string Listing(const std::vector<Entry>& entries, const std::string& wanted) {
+  constexpr size_t kShown = 20;
+  std::vector<std::tuple<int, int64_t, const Entry*>> ranked;
+  ranked.reserve(entries.size());
+  for (const Entry& entry : entries) {
+    ranked.emplace_back(-Likeness(wanted, entry.name), -entry.bytes(), &entry);
+  }
+  std::ranges::sort(ranked);
+  std::string text;
+  for (const auto& [likeness, bytes, entry] : absl::MakeSpan(ranked).subspan(0, kShown)) {
+    absl::StrAppend(&text, "\n  ", Printable(entry->name), "  ", Printable(entry->dtype), " ",
+                    ShapeText(entry->shape));
+  }
+  if (ranked.size() > kShown) absl::StrAppend(&text, "\n  and ", ranked.size() - kShown, " more");
+  return text;
+}
+
+absl::StatusOr<Entry> Choose(const std::vector<Entry>& entries, const std::string& name) {
+  if (entries.empty()) return absl::InvalidArgumentError("holds no tensors");
+  if (name.empty()) {
+    if (entries.size() == 1) return entries.front();
+    return absl::InvalidArgumentError(absl::StrCat(
+        "holds ", entries.size(), " tensors; choose one with FILE:TENSOR", Listing(entries, name)));
+  }
+  const auto found = std::ranges::find(entries, name, &Entry::name);
+  if (found != entries.end()) return *found;
+  return absl::NotFoundError(
+      absl::StrCat("has no tensor '", Printable(name), "'. It holds:", Listing(entries, name)));
+}
+
+}  // namespace
+
+absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::string& name) {
+  WARPLINE_ASSIGN_OR_RETURN(const uint64_t length, file.ReadNumber(0, kLengthBytes));
+  if (length > kMaxHeaderBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("has a .safetensors header of ", length,
+                                                   " bytes; the limit is ", kMaxHeaderBytes));
+  }
+  WARPLINE_ASSIGN_OR_RETURN(const std::string header, file.ReadString(kLengthBytes, length));
+  HeaderReader reader;
+  if (!nlohmann::json::sax_parse(header, &reader)) {
+    return absl::InvalidArgumentError(
+        "has a damaged .safetensors header; expected JSON with a dtype, a shape and data_offsets "
+        "for each tensor");
+  }
+  // A download that stopped early is reported even if the chosen tensor arrived.
+  const int64_t data_at = kLengthBytes + length;
+  int64_t data_bytes = 0;
+  for (const Entry& entry : reader.entries) data_bytes = std::max(data_bytes, entry.offsets[1]);
+  WARPLINE_RETURN_IF_ERROR(file.Require(data_at, data_bytes));
+
+  WARPLINE_ASSIGN_OR_RETURN(Entry entry, Choose(reader.entries, name));
+  const auto* type = std::ranges::find(kStoredTypes, entry.dtype, &StoredType::safetensors);
+  if (type == std::end(kStoredTypes)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("tensor '", Printable(entry.name), "' has type ", Printable(entry.dtype),
+                     "; expected F16, BF16, F32, F64 or a 32- or 64-bit integer type"));
+  }
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(type->dtype, entry.shape));
+  if (bytes != entry.bytes()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "tensor '", Printable(entry.name), "' of ", entry.dtype, " ", ShapeText(entry.shape),
+        " needs ", bytes, " bytes, but its data_offsets give ", entry.bytes()));
+  }
+  return Layout{.dtype = type->dtype,
+                .is_unsigned = type->is_unsigned,
+                .shape = std::move(entry.shape),
+                .offset = data_at + entry.offsets[0]};
+}
+
+}  // namespace warpline
