@@ -15,7 +15,10 @@ struct CudaGemmOptions {
   bool use_cublas = true;  // False runs our own kernel for every shape.
 };
 
-// GEMM for one device, shared by its lanes. Thread-safe.
+enum class GemmEngine { kOwnKernel, kCublas };
+
+// GEMM for one device, shared by its lanes. Thread-safe. An unseen shape runs on our own kernel,
+// while a background thread looks for a faster cuBLASLt algorithm that gives the same bits.
 class CudaGemm {
  public:
   static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
@@ -28,6 +31,10 @@ class CudaGemm {
   // Queues the product without waiting or allocating. `workspace` is kWorkspaceBytes of device
   // memory that only `stream` uses.
   virtual absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) = 0;
+
+  // Waits until the shape of `args` is planned, and says what runs it. An error gives the reason
+  // why it could not be planned; Run then uses our own kernel.
+  virtual absl::StatusOr<GemmEngine> Plan(const GemmArgs& args) = 0;
 };
 
 }  // namespace warpline::kernels

@@ -1,0 +1,93 @@
+#include "kernels/gemm/cuda.h"
+
+#include <cublasLt.h>
+
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "kernels/cuda/owners.h"
+#include "kernels/cuda/status.h"
+#include "kernels/gemm/mma/gemm.h"
+#include "kernels/gemm/order.h"
+#include "kernels/gemm/plan/cache.h"
+#include "kernels/gemm/plan/cublas.h"
+#include "kernels/gemm/plan/planner.h"
+#include "kernels/gemm/plan/trials.h"
+
+namespace warpline::kernels {
+namespace {
+
+constexpr size_t kMaxPlans = 1024;
+
+class PlannedGemm final : public CudaGemm {
+ public:
+  PlannedGemm(const MmaGemm& own, CudaEvent turns) : own_(own), order_(std::move(turns)) {}
+
+  // Without cuBLASLt or memory for trials, our own kernel still serves every shape.
+  void StartPlanning() {
+    planning_ = [this]() -> absl::Status {
+      WARPLINE_ASSIGN_OR_RETURN(cublas_, CublasGemm::Create());
+      WARPLINE_ASSIGN_OR_RETURN(trials_,
+                                CreateDeviceTrials(std::bind_front(&PlannedGemm::Launch, this)));
+      plans_.emplace(kMaxPlans, [this](const GemmArgs& shape) {
+        return ChoosePlan(shape, std::bind_front(&CublasGemm::Suggest, &*cublas_), *trials_);
+      });
+      return absl::OkStatus();
+    }();
+  }
+
+  absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) override {
+    if (args.m == 0 || args.n == 0) return absl::OkStatus();
+    const GemmPlan plan = HasPlan(args) ? plans_->Find(args) : GemmPlan();
+    if (plan.has_value() && Launch(plan, args, workspace, stream).ok()) return absl::OkStatus();
+    return Launch({}, args, workspace, stream);
+  }
+
+  absl::StatusOr<GemmEngine> Plan(const GemmArgs& args) override {
+    WARPLINE_RETURN_IF_ERROR(planning_);
+    if (!HasPlan(args)) return GemmEngine::kOwnKernel;
+    WARPLINE_ASSIGN_OR_RETURN(const GemmPlan plan, plans_->Await(args));
+    return plan.has_value() ? GemmEngine::kCublas : GemmEngine::kOwnKernel;
+  }
+
+ private:
+  bool HasPlan(const GemmArgs& args) const {
+    return plans_.has_value() && args.m > 0 && WorthPlanning(args);
+  }
+
+  absl::Status Launch(const GemmPlan& plan, const GemmArgs& args, void* workspace,
+                      cudaStream_t stream) {
+    return order_.TakeTurn(stream, [&] {
+      return plan.has_value() ? cublas_->Run(args, *plan, workspace, stream)
+                              : own_.Run(args, workspace, stream);
+    });
+  }
+
+  const MmaGemm own_;
+  LaunchOrder order_;
+  absl::Status planning_;
+  std::optional<CublasGemm> cublas_;
+  std::unique_ptr<Trials> trials_;
+  std::optional<PlanCache> plans_;  // Last, since its thread uses the rest.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CudaGemm>> CudaGemm::Create(const CudaGemmOptions& options) {
+  WARPLINE_ASSIGN_OR_RETURN(const MmaGemm own, MmaGemm::Create());
+  int device = 0;
+  int compute_major = 0;
+  WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
+  WARPLINE_RETURN_IF_CUDA_ERROR(
+      cudaDeviceGetAttribute(&compute_major, cudaDevAttrComputeCapabilityMajor, device));
+  CudaEvent turns;
+  if (options.use_cublas && GemmsMustTakeTurns(compute_major, cublasLtGetVersion())) {
+    WARPLINE_ASSIGN_OR_RETURN(turns, CreateEvent(cudaEventDisableTiming));
+  }
+  auto gemm = std::make_unique<PlannedGemm>(own, std::move(turns));
+  if (options.use_cublas) gemm->StartPlanning();
+  return gemm;
+}
+
+}  // namespace warpline::kernels

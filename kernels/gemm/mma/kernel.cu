@@ -1,0 +1,281 @@
+// A block owns one tile of C and walks K from start to end. Its first warp keeps a ring of stages
+// in shared memory full through the copy engine; the others multiply. Each element is one chain of
+// mma instructions over 16 values of K at a time, so its bits do not depend on the tiling.
+#include "kernels/gemm/mma/kernel.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/gemm/arithmetic.h"
+#include "kernels/gemm/mma/ptx.cuh"
+
+namespace warpline::kernels {
+namespace {
+
+constexpr int kWarpSize = 32;
+// Blocks run down this many tiles before moving across, so that a wave's operands fit in L2.
+constexpr int kTilesPerGroup = 16;
+
+struct Params {
+  void* c;
+  int64_t c_stride;
+  int m;
+  int n;
+  int tile_rows;
+  int tile_columns;
+  int stages;
+  int steps;  // Stages' worth of K.
+  int steps_per_chunk;
+  int copied_bytes;  // For each stage.
+  bool f32_result;
+  bool aligned_pairs;  // Whether two neighbours in C can be one store.
+};
+
+// A position in the ring of stages. A stage has one barrier for "full" and one for "free".
+class Ring {
+ public:
+  __device__ Ring(uint32_t shared, int stages, int stage_bytes)
+      : shared_(shared), stages_(stages), stage_bytes_(stage_bytes) {}
+
+  __device__ void Init(int stage, int readers) const {
+    ptx::InitBarrier(shared_ + 16 * stage, 1);
+    ptx::InitBarrier(shared_ + 16 * stage + 8, readers);
+    ptx::PublishBarriers();
+  }
+  __device__ uint32_t full() const { return shared_ + 16 * stage_; }
+  __device__ uint32_t free() const { return full() + 8; }
+  __device__ uint32_t slabs() const { return shared_ + kSlabAlignment + stage_ * stage_bytes_; }
+  __device__ uint32_t parity() const { return parity_; }
+  __device__ void Advance() {
+    if (++stage_ < stages_) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+ private:
+  uint32_t shared_;
+  int stages_;
+  int stage_bytes_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// The offset in a slab of a row's 16-byte piece, under the copy engine's 128-byte swizzle.
+__device__ uint32_t Swizzled(int row, int piece) {
+  return row * kSlabRowBytes + (piece ^ (row & 7)) * 16;
+}
+
+template <typename Pair>
+__device__ void StorePair(const Params& p, int row, int column, Pair pair) {
+  if (row >= p.m || column >= p.n) return;
+  auto* to = static_cast<decltype(pair.x)*>(p.c) + row * p.c_stride + column;
+  if (p.aligned_pairs && column + 1 < p.n) {
+    *reinterpret_cast<Pair*>(to) = pair;
+    return;
+  }
+  to[0] = pair.x;
+  if (column + 1 < p.n) to[1] = pair.y;
+}
+
+template <DType kOperand>
+__device__ void Store(const Params& p, int row, int column, float2 pair) {
+  if (p.f32_result) {
+    StorePair(p, row, column, pair);
+  } else if constexpr (kOperand == DType::kF16) {
+    StorePair(p, row, column, __float22half2_rn(pair));
+  } else {
+    StorePair(p, row, column, __float22bfloat162_rn(pair));
+  }
+}
+
+// Adds one slab's product to a warp's sums. The warp's rows of A start at `a`, and of B at `b`.
+template <DType kOperand, int kDown, int kAcross>
+__device__ void MultiplySlab(uint32_t a, uint32_t b, float4 (&sums)[kDown][kAcross]) {
+  const int lane = threadIdx.x;
+#pragma unroll
+  for (int piece = 0; piece < 8; piece += 4) {
+    uint4 right[kAcross];
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) {
+      right[j] =
+          ptx::LoadMatrices(b + Swizzled(lane % 8, piece + lane / 8) + 8 * j * kSlabRowBytes);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) {
+        const uint4 left = ptx::LoadMatrices(a + Swizzled(lane % 16, piece + 2 * half + lane / 16) +
+                                             16 * i * kSlabRowBytes);
+#pragma unroll
+        for (int j = 0; j < kAcross; ++j) {
+          ptx::MultiplyAdd<kOperand>(sums[i][j], left, half == 0 ? right[j].x : right[j].z,
+                                     half == 0 ? right[j].y : right[j].w);
+        }
+      }
+    }
+  }
+}
+
+// threadIdx.x is the lane and threadIdx.y the warp.
+template <DType kOperand, int kWarpRows, int kWarpColumns, int kSlabs>
+__global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
+                             1) void MultiplyTile(const __grid_constant__ CUtensorMap a,
+                                                  const __grid_constant__ CUtensorMap b,
+                                                  const Params p) {
+  extern __shared__ __align__(kSlabAlignment) char shared[];
+  const int lane = threadIdx.x;
+  const int warp = __shfl_sync(~0U, threadIdx.y, 0);  // Tells the compiler that it is uniform.
+  const int tile_row = (blockIdx.z * kTilesPerGroup + blockIdx.x) * p.tile_rows;
+  const int tile_column = blockIdx.y * p.tile_columns;
+  if (tile_row >= p.m) return;
+  const int a_bytes = p.tile_rows * kSlabRowBytes;
+  const int slab_bytes = a_bytes + p.tile_columns * kSlabRowBytes;
+  Ring ring(__cvta_generic_to_shared(shared), p.stages, kSlabs * slab_bytes);
+
+  if (warp == 0) {
+    if (ptx::Elect()) {
+      ptx::PrefetchMap(b);
+      ptx::PrefetchMap(a);
+    }
+    if (lane < p.stages) ring.Init(lane, blockDim.y - 1);
+  }
+  __syncthreads();
+
+  // Copy. Whatever lies past an operand's edge arrives as zeros.
+  if (warp == 0) {
+    if (!ptx::Elect()) return;
+    for (int step = 0; step < p.steps; ++step, ring.Advance()) {
+      if (step >= p.stages) ptx::Wait(ring.free(), ring.parity() ^ 1);
+      ptx::ArriveExpecting(ring.full(), p.copied_bytes);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint32_t to = ring.slabs() + slab * slab_bytes;
+        const int k = (step * kSlabs + slab) * kSlabDepth;
+        ptx::CopyBox(to + a_bytes, b, tile_column, k, ring.full());
+        ptx::CopyBox(to, a, tile_row, k, ring.full());
+      }
+    }
+    return;
+  }
+
+  // Multiply. Rows that no box covers hold stale bits, which reach only sums that are not stored.
+  constexpr int kDown = kWarpRows / 16;
+  constexpr int kAcross = kWarpColumns / 8;
+  const int warps_across = p.tile_columns / kWarpColumns;
+  const int row = (warp - 1) / warps_across * kWarpRows;
+  const int column = (warp - 1) % warps_across * kWarpColumns;
+  float4 totals[kDown][kAcross] = {};
+  for (int step = 0; step < p.steps;) {
+    float4 sums[kDown][kAcross] = {};
+    for (const int end = min(p.steps, step + p.steps_per_chunk); step < end; ++step) {
+      ptx::Wait(ring.full(), ring.parity());
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint32_t from = ring.slabs() + slab * slab_bytes;
+        MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
+                               sums);
+      }
+      __syncwarp();
+      if (lane == 0) ptx::Arrive(ring.free());
+      ring.Advance();
+    }
+#pragma unroll
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      float4& total = totals[i / kAcross][i % kAcross];
+      const float4 sum = sums[i / kAcross][i % kAcross];
+      total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
+    }
+  }
+
+  // Store. Of each 16x8 piece, a lane has two neighbours in each of two rows.
+#pragma unroll
+  for (int i = 0; i < kDown * kAcross; ++i) {
+    const float4 total = totals[i / kAcross][i % kAcross];
+    const int upper = tile_row + row + i / kAcross * 16 + lane / 4;
+    const int left = tile_column + column + i % kAcross * 8 + lane % 4 * 2;
+    Store<kOperand>(p, upper, left, {total.x, total.y});
+    Store<kOperand>(p, upper + 8, left, {total.z, total.w});
+  }
+}
+
+__global__ void AlignRows(const uint16_t* from, int rows, int k, uint4* to) {
+  const int pieces_per_row = (k + 7) / 8;
+  const int piece = blockIdx.x * blockDim.x + threadIdx.x;
+  const int row = piece / pieces_per_row;
+  const int first = piece % pieces_per_row * 8;
+  if (row >= rows) return;
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (first + i < k) words[i / 2] |= uint32_t{from[row * k + first + i]} << (i % 2 * 16);
+  }
+  to[piece] = {words[0], words[1], words[2], words[3]};
+}
+
+template <DType kOperand, size_t... kIndex>
+constexpr auto Kernels(std::index_sequence<kIndex...>) {
+  return std::array{&MultiplyTile<kOperand, kWarpTiles[kIndex].rows, kWarpTiles[kIndex].columns,
+                                  kWarpTiles[kIndex].slabs>...};
+}
+
+auto Kernels(DType operand) {
+  constexpr std::make_index_sequence<kWarpTiles.size()> kAll;
+  return operand == DType::kF16 ? Kernels<DType::kF16>(kAll) : Kernels<DType::kBF16>(kAll);
+}
+
+}  // namespace
+
+cudaError_t LoadMmaKernels(const DeviceLimits& limits) {
+  for (const DType operand : {DType::kF16, DType::kBF16}) {
+    for (const auto kernel : Kernels(operand)) {
+      const cudaError_t error = cudaFuncSetAttribute(
+          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limits.shared_bytes);
+      if (error != cudaSuccess) return error;
+    }
+  }
+  cudaFuncAttributes attributes;
+  return cudaFuncGetAttributes(&attributes, AlignRows);
+}
+
+cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
+                            const OperandMap& b, cudaStream_t stream) {
+  const int step_depth = tiling.warp().slabs * kSlabDepth;
+  const int steps = DivideUp(args.k, step_depth);
+  const uintptr_t row_starts =
+      reinterpret_cast<uintptr_t>(args.c) / ElementBytes(args.result) | args.c_stride;
+  const Params params{
+      .c = args.c,
+      .c_stride = args.c_stride,
+      .m = static_cast<int>(args.m),
+      .n = static_cast<int>(args.n),
+      .tile_rows = tiling.rows(),
+      .tile_columns = tiling.columns(),
+      .stages = tiling.stages,
+      .steps = steps,
+      .steps_per_chunk = args.k <= kMaxUnchunkedK ? steps : kChunkDepth / step_depth,
+      .copied_bytes = tiling.warp().slabs * (a.box_rows + b.box_rows) * kSlabRowBytes,
+      .f32_result = args.result == DType::kF32,
+      .aligned_pairs = row_starts % 2 == 0};
+  const int64_t tiles_down = DivideUp(args.m, tiling.rows());
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(std::min<int64_t>(tiles_down, kTilesPerGroup),
+                      DivideUp(args.n, tiling.columns()), DivideUp(tiles_down, kTilesPerGroup)),
+      .blockDim = dim3(kWarpSize, 1 + tiling.warps_down * tiling.warps_across),
+      .dynamicSmemBytes = static_cast<size_t>(tiling.shared_bytes()),
+      .stream = stream};
+  return cudaLaunchKernelEx(&config, Kernels(args.operand)[tiling.kernel], a.map, b.map, params);
+}
+
+cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,
+                            cudaStream_t stream) {
+  constexpr int kThreads = 256;
+  const cudaLaunchConfig_t config{.gridDim = dim3(DivideUp(rows * DivideUp(k, 8), kThreads)),
+                                  .blockDim = dim3(kThreads),
+                                  .stream = stream};
+  return cudaLaunchKernelEx(&config, AlignRows, from, rows, k, reinterpret_cast<uint4*>(to));
+}
+
+}  // namespace warpline::kernels

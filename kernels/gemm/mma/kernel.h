@@ -1,0 +1,34 @@
+#ifndef WARPLINE_KERNELS_GEMM_MMA_KERNEL_H_
+#define WARPLINE_KERNELS_GEMM_MMA_KERNEL_H_
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/gemm/args.h"
+#include "kernels/gemm/mma/tiling.h"
+
+namespace warpline::kernels {
+
+// An operand as the copy engine sees it: boxes of one slab, in the 128-byte swizzle.
+struct OperandMap {
+  CUtensorMap map;
+  int box_rows;  // The tile's rows, or the operand's if it has fewer.
+};
+
+// Loads the kernels on the current device, so that no launch has to.
+cudaError_t LoadMmaKernels(const DeviceLimits& limits);
+
+// `args` has no empty dimension. Its `a` and `b` are not read, and its `c` may have any alignment.
+cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
+                            const OperandMap& b, cudaStream_t stream);
+
+// Copies `rows` dense rows of `k` elements into rows of RoundUp(k, 8), which the copy engine can
+// address. `to` is 16-byte aligned.
+cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,
+                            cudaStream_t stream);
+
+}  // namespace warpline::kernels
+
+#endif  // WARPLINE_KERNELS_GEMM_MMA_KERNEL_H_

@@ -1,0 +1,95 @@
+// The instructions that the kernel needs, all common to Hopper and Blackwell. Addresses are offsets
+// in shared memory.
+#ifndef WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_
+#define WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "warpline/dtype.h"
+
+namespace warpline::kernels::ptx {
+
+__device__ inline void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes this thread's InitBarrier calls visible to the copy engine.
+__device__ inline void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void ArriveExpecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the barrier's phase of this parity.
+__device__ inline void Wait(uint32_t barrier, uint32_t parity) {
+  uint32_t done = 0;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (done == 0);
+}
+
+// True in one thread of a converged warp.
+__device__ inline bool Elect() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Starts copying the box whose corner is at `row` and `k`. Its bytes count towards `barrier`.
+__device__ inline void CopyBox(uint32_t to, const CUtensorMap& map, int row, int k,
+                               uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(k), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+// Loads four 8x8 matrices; each lane names one of their rows.
+__device__ inline uint4 LoadMatrices(uint32_t row) {
+  uint4 parts;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts.x), "=r"(parts.y), "=r"(parts.z), "=r"(parts.w)
+               : "r"(row)
+               : "memory");
+  return parts;
+}
+
+// sum[16x8] += a[16x16] · b[8x16]ᵀ
+template <DType kOperand>
+__device__ inline void MultiplyAdd(float4& sum, uint4 a, uint32_t b_low, uint32_t b_high) {
+#define WARPLINE_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                   \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+  if constexpr (kOperand == DType::kF16) {
+    WARPLINE_MMA("f16");
+  } else {
+    WARPLINE_MMA("bf16");
+  }
+#undef WARPLINE_MMA
+}
+
+}  // namespace warpline::kernels::ptx
+
+#endif  // WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_

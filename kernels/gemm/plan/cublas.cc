@@ -1,0 +1,101 @@
+#include "kernels/gemm/plan/cublas.h"
+
+#include <array>
+#include <cstdint>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/gemm/cuda.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::kernels {
+namespace {
+
+absl::Status CublasStatus(cublasStatus_t status, const char* call) {
+  if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+  // Left in place, a CUDA error behind this one would be blamed on the thread's next launch.
+  cudaGetLastError();
+  return absl::InternalError(absl::StrCat(call, ": ", cublasLtGetStatusString(status)));
+}
+
+cudaDataType CudaType(DType dtype) {
+  if (dtype == DType::kF32) return CUDA_R_32F;
+  return dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+// cuBLAS is column-major, so it is asked for Cᵀ = B·Aᵀ. A bad description fails where it is used.
+struct Description {
+  explicit Description(const GemmArgs& args) {
+    constexpr cublasOperation_t kTranspose = CUBLAS_OP_T;
+    cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSA, &kTranspose,
+                                   sizeof(kTranspose));
+    cublasLtMatrixLayoutInit(&a, CudaType(args.operand), args.k, args.m, args.k);
+    cublasLtMatrixLayoutInit(&b, CudaType(args.operand), args.k, args.n, args.k);
+    cublasLtMatrixLayoutInit(&c, CudaType(args.result), args.n, args.m, args.c_stride);
+  }
+
+  cublasLtMatmulDescOpaque_t product{};
+  cublasLtMatrixLayoutOpaque_t a{};
+  cublasLtMatrixLayoutOpaque_t b{};
+  cublasLtMatrixLayoutOpaque_t c{};
+};
+
+int32_t Setting(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t name) {
+  int32_t value = 0;
+  size_t written = 0;
+  cublasLtMatmulAlgoConfigGetAttribute(&algorithm, name, &value, sizeof(value), &written);
+  return value;
+}
+
+// Split-K also gives plainly wrong sums for some K (NVIDIA 6580689).
+bool MaySumInOrder(const cublasLtMatmulAlgo_t& algorithm) {
+  const int32_t id = Setting(algorithm, CUBLASLT_ALGO_CONFIG_ID);
+  const bool gemv = id == 11 || id == 13 || id == 14 || id == 16;
+  const int32_t splits = Setting(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  return !gemv && (splits == 0 || splits == 1);
+}
+
+}  // namespace
+
+absl::StatusOr<CublasGemm> CublasGemm::Create() {
+  cublasLtHandle_t handle = nullptr;
+  WARPLINE_RETURN_IF_ERROR(CublasStatus(cublasLtCreate(&handle), "cublasLtCreate"));
+  return CublasGemm(handle);
+}
+
+std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args) const {
+  constexpr uint64_t kWorkspace = CudaGemm::kWorkspaceBytes;
+  constexpr uint32_t kReductions = CUBLASLT_REDUCTION_SCHEME_NONE;
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  cublasLtMatmulPreferenceInit(&preference);
+  cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                       &kWorkspace, sizeof(kWorkspace));
+  cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                       &kReductions, sizeof(kReductions));
+
+  Description d(args);
+  std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
+  int count = 0;
+  cublasLtMatmulAlgoGetHeuristic(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &preference,
+                                 results.size(), results.data(), &count);
+  std::vector<cublasLtMatmulAlgo_t> algorithms;
+  for (int i = 0; i < count; ++i) {
+    if (results[i].state == CUBLAS_STATUS_SUCCESS && MaySumInOrder(results[i].algo)) {
+      algorithms.push_back(results[i].algo);
+    }
+  }
+  return algorithms;
+}
+
+absl::Status CublasGemm::Run(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm,
+                             void* workspace, cudaStream_t stream) const {
+  constexpr float kAlpha = 1;
+  constexpr float kBeta = 0;
+  Description d(args);
+  return CublasStatus(
+      cublasLtMatmul(handle_.get(), &d.product, &kAlpha, args.b, &d.b, args.a, &d.a, &kBeta, args.c,
+                     &d.c, args.c, &d.c, &algorithm, workspace, CudaGemm::kWorkspaceBytes, stream),
+      "cublasLtMatmul");
+}
+
+}  // namespace warpline::kernels

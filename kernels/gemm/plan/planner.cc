@@ -1,0 +1,98 @@
+#include "kernels/gemm/plan/planner.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <set>
+
+#include "kernels/gemm/arithmetic.h"
+#include "kernels/gemm/mma/tiling.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::kernels {
+namespace {
+
+constexpr int kHeatRounds = 3;
+constexpr int kFinalRounds = 13;
+constexpr size_t kFinalists = 6;
+
+struct Candidate {
+  GemmPlan plan;
+  std::vector<float> times;  // Sorted.
+
+  // The lower quartile, since requests that run meanwhile only ever add time.
+  float time() const { return times[times.size() / 4]; }
+};
+
+GemmArgs WithRows(GemmArgs shape, int64_t m) {
+  shape.m = m;
+  return shape;
+}
+
+// With split-K ruled out, what cuBLASLt suggests for a padded M is often faster than what it
+// suggests for M itself.
+std::vector<Candidate> Gather(const GemmArgs& shape, SuggestAlgorithms suggest) {
+  std::vector<Candidate> candidates;
+  for (const int64_t m :
+       std::set{shape.m, BucketOf(shape.m).last, RoundUp(shape.m, 64), RoundUp(shape.m, 128)}) {
+    for (const cublasLtMatmulAlgo_t& algorithm : suggest(WithRows(shape, m))) {
+      const auto same = [&](const Candidate& other) {
+        return std::ranges::equal(other.plan->data, algorithm.data);
+      };
+      if (std::ranges::none_of(candidates, same)) candidates.push_back({algorithm});
+    }
+  }
+  return candidates;
+}
+
+// Times the candidates in turns, so that drift treats them alike, and sorts them.
+void Race(std::vector<Candidate>& candidates, int rounds, const GemmArgs& shape, Trials& trials) {
+  for (int round = 0; round < rounds; ++round) {
+    for (Candidate& candidate : candidates) {
+      const float time =
+          trials.Time(candidate.plan, shape).value_or(std::numeric_limits<float>::infinity());
+      candidate.times.insert(std::ranges::upper_bound(candidate.times, time), time);
+    }
+  }
+  std::ranges::stable_sort(candidates, {}, &Candidate::time);
+}
+
+absl::StatusOr<bool> MatchesOurKernel(const GemmPlan& plan, const GemmArgs& shape, int64_t max_rows,
+                                      Trials& trials) {
+  const RowBucket bucket = BucketOf(shape.m);
+  for (const int64_t m : std::set{bucket.first, shape.m, std::min(bucket.last, max_rows)}) {
+    WARPLINE_ASSIGN_OR_RETURN(const uint64_t ours, trials.Digest({}, WithRows(shape, m)));
+    const absl::StatusOr<uint64_t> theirs = trials.Digest(plan, WithRows(shape, m));
+    if (!theirs.ok() || *theirs != ours) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool WorthPlanning(const GemmArgs& shape) {
+  // Smaller sizes leave little to win and too few sums to judge by. Rows that do not start on
+  // multiples of 16 bytes get cuBLASLt's slowest kernels.
+  return shape.n >= 64 && shape.k >= 64 && shape.k % 8 == 0 && shape.k <= kMaxUnchunkedK;
+}
+
+absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms suggest,
+                                    Trials& trials) {
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t max_rows, trials.Prepare(shape));
+  if (max_rows == 0) return GemmPlan();
+  const GemmArgs tried = WithRows(shape, std::min(shape.m, max_rows));
+
+  std::vector<Candidate> heat = Gather(tried, suggest);
+  Race(heat, kHeatRounds, tried, trials);
+  std::vector<Candidate> finalists = {Candidate{}};
+  for (const Candidate& candidate : heat) {
+    WARPLINE_ASSIGN_OR_RETURN(const bool matches,
+                              MatchesOurKernel(candidate.plan, tried, max_rows, trials));
+    if (matches) finalists.push_back({candidate.plan});
+    if (finalists.size() == kFinalists) break;
+  }
+  Race(finalists, kFinalRounds, tried, trials);
+  return finalists.front().plan;
+}
+
+}  // namespace warpline::kernels
