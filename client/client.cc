@@ -1,0 +1,147 @@
+#include "warpline/client.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/async_calls.h"
+#include "client/operations.h"
+#include "client/weights_source.h"
+#include "tensor/status_macros.h"
+
+namespace warpline {
+namespace {
+
+using client::Call;
+using client::Operand;
+using client::Session;
+
+absl::Status CheckRange(const char* field, int64_t value, int64_t most) {
+  if (value >= 1 && value <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(field, ": got ", value, ", expected 1 to ", most));
+}
+
+// Every call that borrows goes through here.
+auto Complete(Call& call, const auto& body) {
+  auto result = body(call);
+  call.AwaitBorrowed();
+  return result;
+}
+
+auto Block(const CallOptions& options, const auto& body) {
+  Call call(options);
+  return Complete(call, body);
+}
+
+template <typename T>
+Pending<T> Start(client::AsyncCalls& calls, const CallOptions& options,
+                 typename Pending<T>::Callback done, std::function<absl::StatusOr<T>(Call&)> body) {
+  const auto call = std::make_shared<Call>(options);
+  const auto promise = std::make_shared<std::promise<absl::StatusOr<T>>>();
+  Pending<T> pending(promise->get_future(), [call] { call->Cancel(); });
+  calls.Start(call, [call, promise, done = std::move(done), body = std::move(body)] {
+    absl::StatusOr<T> result = Complete(*call, body);
+    if (done) done(result);
+    promise->set_value(std::move(result));
+  });
+  return pending;
+}
+
+absl::StatusOr<Weights> PutOperand(Session& session, absl::StatusOr<Operand> operand,
+                                   const CallOptions& options) {
+  WARPLINE_RETURN_IF_ERROR(operand.status());
+  TensorInfo info;
+  WARPLINE_RETURN_IF_ERROR(Block(options, [&](Call& call) {
+    return session.RetryOnStream(call, [&](client::StreamPool::Lease& lease) -> absl::Status {
+      WARPLINE_ASSIGN_OR_RETURN(info, PutWeights(session, call, lease, *operand));
+      return absl::OkStatus();
+    });
+  }));
+  return WeightsSource::Lasting(*std::move(operand), std::move(info));
+}
+
+}  // namespace
+
+struct Client::Impl {
+  explicit Impl(std::shared_ptr<Session> shared)
+      : session(std::move(shared)), async(session->options.max_async_calls) {}
+
+  const std::shared_ptr<Session> session;  // Temporaries share it.
+  client::AsyncCalls async;
+};
+
+absl::StatusOr<Client> Client::Create(ClientOptions options) {
+  if (options.target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
+  WARPLINE_RETURN_IF_ERROR(CheckRange("connections", options.connections, 256));
+  WARPLINE_RETURN_IF_ERROR(CheckRange("piece_bytes", options.piece_bytes, int64_t{1} << 30));
+  WARPLINE_RETURN_IF_ERROR(CheckRange("max_async_calls", options.max_async_calls, 4096));
+  WARPLINE_ASSIGN_OR_RETURN(auto transport, client::Transport::Create(options));
+  return Client(
+      std::make_unique<Impl>(std::make_shared<Session>(std::move(options), std::move(transport))));
+}
+
+Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Client::Client(Client&&) noexcept = default;
+Client& Client::operator=(Client&&) noexcept = default;
+Client::~Client() = default;
+
+absl::StatusOr<SampleResult> Client::Sample(const SampleArgs& args,
+                                            const CallOptions& options) const {
+  return Block(options, [&](Call& call) { return client::Sample(*impl_->session, call, args); });
+}
+
+absl::StatusOr<GemmResult> Client::Gemm(const GemmArgs& args, const CallOptions& options) const {
+  return Block(options, [&](Call& call) { return client::Gemm(impl_->session, call, args); });
+}
+
+Pending<SampleResult> Client::SampleAsync(SampleArgs args, const CallOptions& options,
+                                          Pending<SampleResult>::Callback done) const {
+  return Start<SampleResult>(impl_->async, options, std::move(done),
+                             [impl = impl_.get(), args = std::move(args)](Call& call) {
+                               return client::Sample(*impl->session, call, args);
+                             });
+}
+
+Pending<GemmResult> Client::GemmAsync(GemmArgs args, const CallOptions& options,
+                                      Pending<GemmResult>::Callback done) const {
+  return Start<GemmResult>(impl_->async, options, std::move(done),
+                           [impl = impl_.get(), args = std::move(args)](Call& call) {
+                             return client::Gemm(impl->session, call, args);
+                           });
+}
+
+absl::StatusOr<Weights> Client::Put(const MatrixView& matrix, DType f32_as,
+                                    const CallOptions& options) const {
+  return PutOperand(*impl_->session, Operand::From("put", matrix, f32_as), options);
+}
+
+absl::StatusOr<Weights> Client::Put(MatrixReader matrix, DType f32_as,
+                                    const CallOptions& options) const {
+  return PutOperand(*impl_->session, Operand::From("put", std::move(matrix), f32_as), options);
+}
+
+absl::StatusOr<Weights> Client::Temporary(const MatrixView& matrix, DType f32_as) const {
+  WARPLINE_ASSIGN_OR_RETURN(Operand operand, Operand::From("temporary", matrix, f32_as));
+  return WeightsSource::Temporary(std::move(operand), impl_->session);
+}
+
+absl::StatusOr<Weights> Client::Temporary(MatrixReader matrix, DType f32_as) const {
+  WARPLINE_ASSIGN_OR_RETURN(Operand operand, Operand::From("temporary", std::move(matrix), f32_as));
+  return WeightsSource::Temporary(std::move(operand), impl_->session);
+}
+
+absl::StatusOr<std::vector<TensorInfo>> Client::List(const CallOptions& options) const {
+  Call call(options);
+  return client::List(*impl_->session, call);
+}
+
+absl::Status Client::Delete(const std::string& id, const CallOptions& options) const {
+  Call call(options);
+  return client::Delete(*impl_->session, call, id);
+}
+
+absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
+  Call call(options);
+  return client::Info(*impl_->session, call);
+}
+
+}  // namespace warpline

@@ -1,0 +1,77 @@
+#include "client/exchange.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "tensor/shape.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::client {
+
+void Request::Attach(Call& call, const MatrixView& matrix, RowRange rows, v1::Tensor& tensor) {
+  tensor.set_dtype(static_cast<v1::DType>(matrix.dtype));
+  tensor.add_shape(rows.count);
+  tensor.add_shape(matrix.columns);
+  tensor.set_data(attachments.Add(BorrowRows(call, matrix, rows)));
+}
+
+absl::Status Send(Call& call, StreamPool::Lease& lease, Request request) {
+  request.message.set_tag(1);
+  if (call.deadline() != absl::InfiniteFuture()) {
+    request.message.set_timeout_us(
+        std::max<int64_t>(1, absl::ToInt64Microseconds(call.deadline() - absl::Now())));
+  }
+  lease.set_idle(false);
+  return lease.stream().Send(call, Encode(request.message, request.attachments));
+}
+
+absl::StatusOr<Reply> Receive(Call& call, StreamPool::Lease& lease) {
+  WARPLINE_ASSIGN_OR_RETURN(const absl::Cord wire, lease.stream().Receive(call));
+  Reply reply;
+  WARPLINE_ASSIGN_OR_RETURN(reply.attachments, Decode(wire, reply.message));
+  lease.set_idle(reply.message.done());
+  if (!reply.message.has_error()) return reply;
+  const v1::Error& error = reply.message.error();
+  return absl::Status(static_cast<absl::StatusCode>(error.code()), error.message());
+}
+
+absl::StatusOr<Reply> Exchange(Call& call, StreamPool::Lease& lease, Request request) {
+  WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
+  return Receive(call, lease);
+}
+
+absl::Status CheckShape(const char* field, DType dtype, int64_t rows, int64_t columns) {
+  if (!v1::DType_IsValid(static_cast<int>(dtype))) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        field, ": ", DTypeName(dtype), " cannot be sent; the types are f32, f16, bf16 and i32"));
+  }
+  // A matrix with no rows still has a row size.
+  const auto bytes = TensorBytes(dtype, {rows == 0 ? 1 : rows, columns});
+  if (bytes.ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(field, ": ", bytes.status().message()));
+}
+
+absl::Status CheckMatrix(const char* field, const MatrixView& matrix) {
+  WARPLINE_RETURN_IF_ERROR(CheckShape(field, matrix.dtype, matrix.rows, matrix.columns));
+  if (matrix.data != nullptr || matrix.rows * matrix.columns == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      field, ": the shape is ", ShapeText({matrix.rows, matrix.columns}), " but data is null"));
+}
+
+absl::Cord BorrowRows(Call& call, const MatrixView& matrix, RowRange rows) {
+  return call.Borrow(static_cast<const char*>(matrix.data) + rows.first * RowBytes(matrix),
+                     rows.count * RowBytes(matrix));
+}
+
+TensorInfo FromProto(const v1::TensorInfo& info) {
+  const bool is_matrix = info.shape_size() == 2;
+  return {.id = info.id(),
+          .names = {info.names().begin(), info.names().end()},
+          .dtype = static_cast<DType>(info.dtype()),
+          .rows = is_matrix ? info.shape(0) : 0,
+          .columns = is_matrix ? info.shape(1) : 0};
+}
+
+}  // namespace warpline::client

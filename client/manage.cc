@@ -1,0 +1,113 @@
+// The unary calls. Each attempt has a channel to itself, so that round_robin takes successive
+// requests to each replica in turn.
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "client/exchange.h"
+#include "client/operations.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::client {
+namespace {
+
+// Replicas connect one by one, so a turn with nothing new may have been too early to be complete.
+constexpr size_t kSpareQuestions = 8;
+
+class Replicas {
+ public:
+  Replicas(const Session& session, Call& call)
+      : transport_(*session.transport), call_(call), channel_(transport_.NewChannel()) {}
+
+  template <typename Response>
+  absl::StatusOr<Response> AskNext(const char* method, const google::protobuf::Message& request) {
+    WARPLINE_ASSIGN_OR_RETURN(const absl::Cord wire,
+                              transport_.Unary(call_, channel_, method, Encode(request)));
+    Response response;
+    WARPLINE_RETURN_IF_ERROR(Decode(wire, response).status());
+    return response;
+  }
+
+  absl::StatusOr<v1::GetServerInfoResponse> DescribeNext() {
+    return AskNext<v1::GetServerInfoResponse>("GetServerInfo", v1::GetServerInfoRequest());
+  }
+
+  absl::StatusOr<size_t> Count() {
+    std::set<std::string> seen;
+    for (size_t repeats = 0; repeats <= kSpareQuestions + seen.size(); ++repeats) {
+      WARPLINE_ASSIGN_OR_RETURN(const auto info, DescribeNext());
+      if (seen.insert(info.replica()).second) repeats = 0;
+    }
+    return seen.size();
+  }
+
+ private:
+  Transport& transport_;
+  Call& call_;
+  Channel channel_;
+};
+
+absl::Status ForEachReplica(const Session& session, Call& call,
+                            absl::FunctionRef<absl::Status(Replicas&)> ask) {
+  return session.Retry(call, [&]() -> absl::Status {
+    Replicas replicas(session, call);
+    WARPLINE_ASSIGN_OR_RETURN(const size_t count, replicas.Count());
+    for (size_t i = 0; i < count; ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<ServerInfo> Info(const Session& session, Call& call) {
+  v1::GetServerInfoResponse response;
+  WARPLINE_RETURN_IF_ERROR(session.Retry(call, [&]() -> absl::Status {
+    WARPLINE_ASSIGN_OR_RETURN(response, Replicas(session, call).DescribeNext());
+    return absl::OkStatus();
+  }));
+  const v1::ServerLimits& limits = response.limits();
+  ServerInfo info{.version = response.version(),
+                  .backend = response.backend(),
+                  .limits = {limits.max_message_bytes(), limits.max_rows(), limits.max_columns(),
+                             limits.max_request_bytes(), limits.max_weights_bytes(),
+                             limits.stream_window_bytes()},
+                  .weights_bytes = response.weights_bytes(),
+                  .replica = response.replica()};
+  for (const v1::DeviceInfo& device : response.devices()) {
+    info.devices.push_back(
+        {device.name(), device.compute_capability(), device.memory_bytes(), device.lanes()});
+  }
+  return info;
+}
+
+absl::StatusOr<std::vector<TensorInfo>> List(const Session& session, Call& call) {
+  std::map<std::string, TensorInfo> by_id;
+  WARPLINE_RETURN_IF_ERROR(ForEachReplica(session, call, [&](Replicas& replicas) -> absl::Status {
+    WARPLINE_ASSIGN_OR_RETURN(const auto response, replicas.AskNext<v1::ListTensorsResponse>(
+                                                       "ListTensors", v1::ListTensorsRequest()));
+    for (const v1::TensorInfo& info : response.tensors()) by_id[info.id()] = FromProto(info);
+    return absl::OkStatus();
+  }));
+  std::vector<TensorInfo> tensors;
+  tensors.reserve(by_id.size());
+  for (auto& [id, info] : by_id) tensors.push_back(std::move(info));
+  return tensors;
+}
+
+absl::Status Delete(const Session& session, Call& call, const std::string& id) {
+  v1::DeleteTensorRequest request;
+  request.set_id(id);
+  bool deleted = false;
+  absl::Status not_found;
+  WARPLINE_RETURN_IF_ERROR(ForEachReplica(session, call, [&](Replicas& replicas) {
+    absl::Status status =
+        replicas.AskNext<v1::DeleteTensorResponse>("DeleteTensor", request).status();
+    deleted |= status.ok();
+    if (absl::IsNotFound(status)) not_found = std::exchange(status, absl::OkStatus());
+    return status;
+  }));
+  return deleted ? absl::OkStatus() : not_found;
+}
+
+}  // namespace warpline::client

@@ -1,0 +1,54 @@
+// Cuts a call into row ranges and runs them side by side.
+#ifndef WARPLINE_CLIENT_PIECES_H_
+#define WARPLINE_CLIENT_PIECES_H_
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "client/exchange.h"
+#include "client/session.h"
+#include "warpline/types.h"
+
+namespace warpline::client {
+
+// Hands out the row ranges of a matrix in order, until one fails. Zero rows make one empty range.
+// Thread-safe.
+class Pieces {
+ public:
+  Pieces(const Session& session, int64_t rows, int64_t row_bytes);
+
+  // How many threads can be kept busy, the caller's included.
+  int width() const { return width_; }
+
+  // Runs `body` on ranges until there are none left.
+  void Drain(absl::FunctionRef<absl::Status(RowRange)> body);
+
+  // The failure of the earliest rows, which does not depend on timing. Read it after all Drains.
+  const absl::Status& status() const { return status_; }
+
+ private:
+  const int64_t rows_;
+  const int64_t piece_rows_;
+  const int64_t count_;
+  const int width_;
+  std::mutex mutex_;
+  int64_t next_ = 0;
+  int64_t failed_ = 0;
+  absl::Status status_;
+};
+
+// Sends some rows on a stream, with the id that the weights have there, and takes their replies. It
+// may run again for the same rows, and on several threads for different ones.
+using PieceBody = absl::FunctionRef<absl::StatusOr<v1::Timing>(
+    StreamPool::Lease& lease, RowRange rows, const std::string& weights_id)>;
+
+// Runs `body` for every piece, with retries, sending `weights` to any replica that lacks them.
+absl::StatusOr<Timing> RunPieces(Session& session, Call& call, Pieces& pieces,
+                                 const Weights& weights, PieceBody body);
+
+}  // namespace warpline::client
+
+#endif  // WARPLINE_CLIENT_PIECES_H_

@@ -1,0 +1,99 @@
+#ifndef WARPLINE_CLIENT_STREAM_POOL_H_
+#define WARPLINE_CLIENT_STREAM_POOL_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/call.h"
+#include "client/transport.h"
+
+namespace warpline::client {
+
+// Keeps Run streams open between requests, and lends each to one borrower at a time. It spreads
+// work over connections and replicas by lending the least busy. Thread-safe.
+class StreamPool {
+ public:
+  // The use of one stream. Destroying it returns the stream, or closes it unless it is idle.
+  class Lease {
+   public:
+    Lease(Lease&&) = default;
+    ~Lease();
+
+    Stream& stream() const { return *stream_; }
+    const std::string& replica() const { return stream_->replica(); }
+
+    // Whether nothing is under way on the stream.
+    bool idle() const { return idle_; }
+    void set_idle(bool idle) { idle_ = idle; }
+
+   private:
+    friend class StreamPool;
+    Lease(StreamPool& pool, size_t connection, uint64_t generation, std::unique_ptr<Stream> stream);
+
+    StreamPool& pool_;
+    size_t connection_;
+    uint64_t generation_;
+    std::unique_ptr<Stream> stream_;
+    bool idle_ = true;
+  };
+
+  StreamPool(Transport& transport, int connections, absl::Duration max_stream_age);
+
+  // A stream to any replica.
+  absl::StatusOr<Lease> Take(Call& call);
+
+  // A stream to one replica. UNAVAILABLE if new streams do not reach it.
+  absl::StatusOr<Lease> Take(Call& call, const std::string& replica);
+
+  // Closes the idle streams to a replica that has failed, so that retries do not meet them.
+  void Forget(const std::string& replica);
+
+ private:
+  using Streams = std::vector<std::unique_ptr<Stream>>;
+
+  // Its streams are all replaced together, as one generation.
+  struct Connection {
+    Channel channel;
+    Streams idle;
+    int leases = 0;
+    uint64_t generation = 0;
+    absl::Time expiry = absl::InfinitePast();
+    // Only a new stream can find a replica. So a generation opens one for every lease, until a
+    // full turn of round_robin has shown nothing new.
+    std::set<std::string> replicas_seen;
+    int64_t probes_left = 0;
+  };
+
+  struct Load {
+    int leases = 0;
+    uint64_t last_turn = 0;
+    auto operator<=>(const Load&) const = default;
+  };
+
+  // An idle stream to `replica` (empty for any), or else a new one to wherever it lands.
+  absl::StatusOr<Lease> TakeOrOpen(Call& call, const std::string& replica);
+  void Return(Lease& lease);
+
+  // These need the lock. Streams are closed after it is released, by way of `closing`.
+  void Renew(Connection& connection, Streams& closing);
+  std::unique_ptr<Stream> TakeIdle(Connection& connection, const std::string& replica);
+  Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<Stream> stream);
+
+  Transport& transport_;
+  const absl::Duration max_stream_age_;
+  std::mutex mutex_;
+  std::vector<Connection> connections_;
+  std::map<std::string, Load> replicas_;
+  uint64_t turn_ = 0;
+};
+
+}  // namespace warpline::client
+
+#endif  // WARPLINE_CLIENT_STREAM_POOL_H_
