@@ -1,0 +1,106 @@
+"""Turns callers' arrays and tensors into matrices, and cuts those into row ranges."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from warpline._errors import InvalidArgumentError
+from warpline._wire import Parts, frame
+from warpline.v1 import warpline_pb2 as pb
+
+Array = NDArray[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+NUMPY_TYPES: dict[int, np.dtype[Any]] = {
+    pb.D_TYPE_F32: np.dtype("<f4"),
+    pb.D_TYPE_F16: np.dtype("<f2"),
+    pb.D_TYPE_BF16: BFLOAT16,
+}
+_WIRE_TYPES = {np.float32: pb.D_TYPE_F32, np.float16: pb.D_TYPE_F16, BFLOAT16.type: pb.D_TYPE_BF16}
+
+# Keeps a range of short rows under the server's row limit, and its reply small.
+_MAX_RANGE_ROWS = 4096
+
+
+def _torch_of(value: object) -> Any:
+    """The torch module if `value` is a tensor, else None. Never imports it."""
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A view of `value`, where it has memory to share."""
+    try:
+        if not (torch := _torch_of(value)):
+            return np.asarray(value)
+        if value.dtype == torch.bfloat16:
+            bits: Array = np.asarray(value.detach().view(torch.int16))
+            return bits.view(BFLOAT16)
+        return np.asarray(value.detach())
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name}: {error}") from None
+
+
+def like(model: object, array: Array) -> Any:
+    """`array` as a torch tensor if `model` is one."""
+    if not (torch := _torch_of(model)):
+        return array
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_matrix(name: str, value: ArrayLike) -> Array:
+    """`value` with two dimensions and a wire type, in any layout. Only float64 is copied."""
+    array = as_array(name, value)
+    if array.ndim not in (1, 2):
+        raise InvalidArgumentError(f"{name}: shape {list(array.shape)} is not a matrix or a row")
+    if array.dtype.type is np.float64:
+        try:
+            with np.errstate(over="raise", under="ignore"):
+                array = array.astype(np.float32)
+        except FloatingPointError:
+            raise InvalidArgumentError(f"{name}: a finite value does not fit in f32") from None
+    if array.dtype.type not in _WIRE_TYPES:
+        raise InvalidArgumentError(
+            f"{name}: dtype is {array.dtype}; expected float16, bfloat16, float32 or float64"
+        )
+    return np.atleast_2d(array)
+
+
+def wire_type(name: str, dtype: DTypeLike) -> pb.DType:
+    """Takes NumPy's and torch's dtypes, and their names."""
+    if str(dtype).startswith("torch."):
+        dtype = str(dtype).removeprefix("torch.")
+    try:
+        return _WIRE_TYPES[np.dtype(dtype).type]
+    except (KeyError, TypeError):
+        raise InvalidArgumentError(f"{name}: {dtype} is not float16, bfloat16 or float32") from None
+
+
+def type_of(matrix: Array) -> pb.DType:
+    return _WIRE_TYPES[matrix.dtype.type]
+
+
+def payload(rows: Array) -> memoryview:
+    """The little-endian, row-major bytes. Copies only if `rows` is not laid out that way."""
+    dense = np.ascontiguousarray(rows, NUMPY_TYPES[type_of(rows)])
+    return dense.reshape(-1).view(np.uint8).data
+
+
+def tensor(rows: Array) -> Parts:
+    """`rows` as a serialized Tensor."""
+    return frame(pb.Tensor(dtype=type_of(rows), shape=rows.shape), data=[payload(rows)])
+
+
+def row_size(matrix: Array) -> int:
+    return int(matrix.shape[1] * matrix.itemsize)
+
+
+def cut(rows: int, row_bytes: int, piece_bytes: int) -> list[slice]:
+    """Ranges of at most `piece_bytes`, or of one row. Zero rows give one empty range."""
+    step = min(max(piece_bytes // max(row_bytes, 1), 1), _MAX_RANGE_ROWS)
+    return [slice(first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]

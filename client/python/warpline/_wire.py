@@ -1,0 +1,65 @@
+"""Puts payloads into serialized messages and takes them out, without protobuf's copies."""
+
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+# A serialized message, in parts that still refer to the caller's memory.
+Parts = list[bytes | memoryview]
+MessageT = TypeVar("MessageT", bound=Message)
+
+_VARINT, _FIXED64, _DELIMITED = 0, 1, 2
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while True:
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+
+
+def _key(message: Message, field: str) -> int:
+    return int(message.DESCRIPTOR.fields_by_name[field].number) << 3 | _DELIMITED
+
+
+def frame(message: Message, **fields: Parts) -> Parts:
+    """Serializes `message`, followed by bytes or message fields that are serialized already."""
+    parts: Parts = [message.SerializeToString()]
+    for field, body in fields.items():
+        parts += [_varint(_key(message, field)), _varint(sum(map(len, body))), *body]
+    return parts
+
+
+def split(kind: type[MessageT], data: memoryview, field: str) -> tuple[MessageT, memoryview]:
+    """Parses all of `data` but one bytes or message field, which comes back as a view."""
+    message = kind()
+    wanted = _key(message, field)
+    at = 0
+    while at < len(data):
+        start = at
+        key, at = _read_varint(data, at)
+        if key & 7 == _VARINT:
+            _, at = _read_varint(data, at)
+        elif key & 7 == _DELIMITED:
+            size, at = _read_varint(data, at)
+            at += size
+            if key == wanted:
+                message.ParseFromString(b"".join([data[:start], data[at:]]))
+                return message, data[at - size : at]
+        else:
+            at += 8 if key & 7 == _FIXED64 else 4
+    message.ParseFromString(bytes(data))
+    return message, data[:0]

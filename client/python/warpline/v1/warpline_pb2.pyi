@@ -1,0 +1,319 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+D_TYPE_BF16: DType
+D_TYPE_F16: DType
+D_TYPE_F32: DType
+D_TYPE_I32: DType
+D_TYPE_UNSPECIFIED: DType
+
+class BadRow(_message.Message):
+    __slots__ = ["reason", "row"]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    row: int
+    def __init__(self, row: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class DeleteTensorRequest(_message.Message):
+    __slots__ = ["id"]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class DeleteTensorResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class DeviceInfo(_message.Message):
+    __slots__ = ["compute_capability", "lanes", "memory_bytes", "name"]
+    COMPUTE_CAPABILITY_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    compute_capability: str
+    lanes: int
+    memory_bytes: int
+    name: str
+    def __init__(self, name: _Optional[str] = ..., compute_capability: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ["code", "message"]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class GemmRequest(_message.Message):
+    __slots__ = ["a", "b", "first_row", "result_dtype", "weights"]
+    A_FIELD_NUMBER: _ClassVar[int]
+    B_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    RESULT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    a: Tensor
+    b: Tensor
+    first_row: int
+    result_dtype: DType
+    weights: str
+    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., b: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., result_dtype: _Optional[_Union[DType, str]] = ..., first_row: _Optional[int] = ...) -> None: ...
+
+class GemmResponse(_message.Message):
+    __slots__ = ["c", "first_row", "timing"]
+    C_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    c: Tensor
+    first_row: int
+    timing: Timing
+    def __init__(self, first_row: _Optional[int] = ..., c: _Optional[_Union[Tensor, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class GetServerInfoRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class GetServerInfoResponse(_message.Message):
+    __slots__ = ["backend", "devices", "limits", "replica", "version", "weights_bytes"]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    backend: str
+    devices: _containers.RepeatedCompositeFieldContainer[DeviceInfo]
+    limits: ServerLimits
+    replica: str
+    version: str
+    weights_bytes: int
+    def __init__(self, version: _Optional[str] = ..., backend: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Union[ServerLimits, _Mapping]] = ..., weights_bytes: _Optional[int] = ..., replica: _Optional[str] = ...) -> None: ...
+
+class ListTensorsRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class ListTensorsResponse(_message.Message):
+    __slots__ = ["tensors"]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ...) -> None: ...
+
+class LogitBias(_message.Message):
+    __slots__ = ["tokens", "values"]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class PutTensorRequest(_message.Message):
+    __slots__ = ["data", "header"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    header: TensorHeader
+    def __init__(self, header: _Optional[_Union[TensorHeader, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PutTensorResponse(_message.Message):
+    __slots__ = ["tensor"]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    tensor: TensorInfo
+    def __init__(self, tensor: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "put", "sample", "tag", "timeout_us", "write_temporary"]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    CREATE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    DROP_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    GEMM_FIELD_NUMBER: _ClassVar[int]
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
+    WRITE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    cancel: Cancel
+    create_temporary: TensorHeader
+    drop_temporary: str
+    gemm: GemmRequest
+    put: PutTensorRequest
+    sample: SampleRequest
+    tag: int
+    timeout_us: int
+    write_temporary: WriteTemporary
+    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ["done", "error", "gemm", "put", "sample", "tag"]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    GEMM_FIELD_NUMBER: _ClassVar[int]
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    error: Error
+    gemm: GemmResponse
+    put: PutTensorResponse
+    sample: SampleResponse
+    tag: int
+    def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ["allowed_tokens", "first_row", "frequency_penalty", "hidden", "logit_bias", "logits", "logprobs", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
+    ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    ROW_SEEDS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SKIP_BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    allowed_tokens: Tensor
+    first_row: int
+    frequency_penalty: _containers.RepeatedScalarFieldContainer[float]
+    hidden: Tensor
+    logit_bias: _containers.RepeatedCompositeFieldContainer[LogitBias]
+    logits: Tensor
+    logprobs: int
+    min_p: _containers.RepeatedScalarFieldContainer[float]
+    output_tokens: _containers.RepeatedCompositeFieldContainer[TokenList]
+    presence_penalty: _containers.RepeatedScalarFieldContainer[float]
+    probs: Tensor
+    prompt_tokens: _containers.RepeatedCompositeFieldContainer[TokenList]
+    repetition_penalty: _containers.RepeatedScalarFieldContainer[float]
+    row_seeds: _containers.RepeatedScalarFieldContainer[int]
+    seed: int
+    skip_bad_rows: bool
+    step: _containers.RepeatedScalarFieldContainer[int]
+    temperature: _containers.RepeatedScalarFieldContainer[float]
+    top_k: _containers.RepeatedScalarFieldContainer[int]
+    top_p: _containers.RepeatedScalarFieldContainer[float]
+    weights: str
+    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., seed: _Optional[int] = ..., row_seeds: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+
+class SampleResponse(_message.Message):
+    __slots__ = ["bad_rows", "logprobs", "seed", "timing", "tokens", "top_logprobs"]
+    BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    bad_rows: _containers.RepeatedCompositeFieldContainer[BadRow]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    seed: int
+    timing: Timing
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class ServerLimits(_message.Message):
+    __slots__ = ["max_columns", "max_message_bytes", "max_request_bytes", "max_rows", "max_weights_bytes", "stream_window_bytes"]
+    MAX_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_WEIGHTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    max_columns: int
+    max_message_bytes: int
+    max_request_bytes: int
+    max_rows: int
+    max_weights_bytes: int
+    stream_window_bytes: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_columns: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_weights_bytes: _Optional[int] = ..., stream_window_bytes: _Optional[int] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ["data", "dtype", "shape"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class TensorHeader(_message.Message):
+    __slots__ = ["dtype", "shape", "store_as"]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STORE_AS_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    store_as: DType
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., store_as: _Optional[_Union[DType, str]] = ...) -> None: ...
+
+class TensorInfo(_message.Message):
+    __slots__ = ["dtype", "id", "names", "shape"]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    id: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ["copy_us", "kernel_us", "launch_rows", "queue_us", "total_us"]
+    COPY_US_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_US_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_US_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_US_FIELD_NUMBER: _ClassVar[int]
+    copy_us: float
+    kernel_us: float
+    launch_rows: int
+    queue_us: float
+    total_us: float
+    def __init__(self, queue_us: _Optional[float] = ..., copy_us: _Optional[float] = ..., kernel_us: _Optional[float] = ..., total_us: _Optional[float] = ..., launch_rows: _Optional[int] = ...) -> None: ...
+
+class TokenList(_message.Message):
+    __slots__ = ["tokens"]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TopLogprobs(_message.Message):
+    __slots__ = ["logprobs", "tokens"]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class WriteTemporary(_message.Message):
+    __slots__ = ["data", "id", "offset"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    id: str
+    offset: int
+    def __init__(self, id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
