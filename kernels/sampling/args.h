@@ -57,8 +57,10 @@ struct TokenLogprob {
 // Pointers are to the memory of the device that runs the launch, except `host_params`.
 struct SampleArgs {
   InputKind kind = InputKind::kProbs;
-  DType dtype = DType::kF32;    // kF32, kF16 or kBF16.
-  const void* input = nullptr;  // 16-byte aligned; later rows need not be. Never written.
+  DType dtype = DType::kF32;  // kF32, kF16 or kBF16.
+  // 16-byte aligned; later rows need not be. Never written. A GPU may read past the last row, up
+  // to the next multiple of 16 bytes.
+  const void* input = nullptr;
   int64_t rows = 0;
   int32_t vocabulary = 0;  // 1 to kMaxVocabulary.
   int64_t row_stride = 0;  // In elements.

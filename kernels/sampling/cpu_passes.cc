@@ -1,0 +1,157 @@
+#include "kernels/sampling/cpu_passes.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "tensor/half.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/sampling/cpu_passes.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace warpline::kernels::sampling::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::CappedTag<float, 16>;
+using Ints = hn::RebindToSigned<Floats>;
+using Halves = hn::Rebind<uint16_t, Floats>;
+
+void Widen(DType dtype, const uint16_t* halves, std::span<float> out) {
+  const Floats d;
+  const Ints di;
+  size_t i = 0;
+  for (; i + Lanes(d) <= out.size(); i += Lanes(d)) {
+    const auto high = hn::ShiftLeft<16>(PromoteTo(di, LoadU(Halves(), halves + i)));
+    auto value = hn::BitCast(d, high);
+    if (dtype == DType::kF16) {
+      // Highway's own conversion turns infinity and NaN into numbers on some targets.
+      const auto bits = hn::ShiftRight<3>(high & Set(di, 0x7fff0000));
+      const auto normal = hn::BitCast(d, bits + Set(di, 112 << 23));
+      const auto subnormal = ConvertTo(d, bits) * Set(d, 0x1p-37F);
+      const auto special = hn::BitCast(d, bits | Set(di, 0x7f800000));
+      const auto finite = IfThenElse(normal < Set(d, 0x1p-14F), subnormal, normal);
+      value = CopySignToAbs(IfThenElse(normal < Set(d, 0x1p16F), finite, special), value);
+    }
+    StoreU(value, d, &out[i]);
+  }
+  for (; i < out.size(); ++i) out[i] = HalfToFloat(dtype, halves[i]);
+}
+
+Extremes FindExtremes(std::span<const float> values) {
+  const Floats d;
+  auto low = Set(d, INFINITY);
+  auto high = Set(d, -INFINITY);
+  auto numbers = low == low;  // NOLINT(misc-redundant-expression)
+  size_t i = 0;
+  for (; i + 2 * Lanes(d) <= values.size(); i += 2 * Lanes(d)) {
+    const auto a = LoadU(d, &values[i]);
+    const auto b = LoadU(d, &values[i + Lanes(d)]);
+    low = Min(low, Min(a, b));
+    high = Max(high, Max(a, b));
+    numbers = AndNot(Or(IsNaN(a), IsNaN(b)), numbers);
+  }
+  Extremes found = {GetLane(MinOfLanes(d, low)), GetLane(MaxOfLanes(d, high))};
+  bool nan = !AllTrue(d, numbers);
+  for (const float value : values.subspan(i)) {
+    found = {std::min(found.min, value), std::max(found.max, value)};
+    nan |= std::isnan(value);
+  }
+  return {found.min, nan ? NAN : found.max};
+}
+
+int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position,
+                     std::span<Key> keys) {
+  const Floats d;
+  size_t count = 0;
+  size_t i = position;
+  for (; i + Lanes(d) <= values.size() && count + Lanes(d) <= keys.size(); i += Lanes(d)) {
+    const auto above = LoadU(d, &values[i]) > Set(d, bar);
+    if (AllFalse(d, above)) continue;
+    uint8_t bytes[8] = {};
+    StoreMaskBits(d, above, bytes);
+    for (uint32_t bits = bytes[0] | bytes[1] << 8; bits != 0; bits &= bits - 1) {
+      const size_t at = i + std::countr_zero(bits);
+      keys[count++] = MakeKey(values[at], at);
+    }
+  }
+  for (; i < values.size() && count < keys.size(); ++i) {
+    if (values[i] > bar) keys[count++] = MakeKey(values[i], i);
+  }
+  position = i;
+  return count;
+}
+
+// Weigher::Scaled, lane by lane.
+HWY_INLINE hn::Vec<Floats> Scaled(const Weigher& weigher, hn::Vec<Floats> value) {
+  const Floats d;
+  const Ints di;
+  const auto boost = Set(d, weigher.boost);
+  const auto scale = Set(d, weigher.scale);
+  if (!weigher.logits) return value * boost * scale;
+  const auto t = Max((value - Set(d, weigher.max)) * boost * scale, Set(d, kLowestExponent));
+  const auto rounded = t + Set(d, kRounder);
+  const auto f = t - (rounded - Set(d, kRounder));
+  auto power = (Set(d, kExp2C5) * f + Set(d, kExp2C4)) * f + Set(d, kExp2C3);
+  power = ((power * f + Set(d, kExp2C2)) * f + Set(d, kExp2C1)) * f + Set(d, 1.0F);
+  return hn::BitCast(d, hn::BitCast(di, power) + hn::ShiftLeft<23>(hn::BitCast(di, rounded)));
+}
+
+void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses) {
+  const Floats d;
+  const Ints di;
+  const auto cut_value = Set(d, ValueOf(cut));
+  const auto cut_position = Set(d, PositionOf(cut));
+  for (size_t i = 0; i < values.size();) {
+    const size_t end = std::min(i + kCpuBlock, values.size());
+    // A weight is summed as two 20-bit halves, which 32-bit lanes can hold.
+    auto highs = Zero(di);
+    auto lows = Zero(di);
+    for (; i + Lanes(d) <= end; i += Lanes(d)) {
+      const auto value = LoadU(d, &values[i]);
+      const auto tied = And(value == cut_value, Iota(d, i) <= cut_position);
+      const auto scaled = Scaled(weigher, value);
+      const auto kept = And(Or(value > cut_value, tied), scaled >= Set(d, weigher.least));
+      const auto weight = IfThenElseZero(kept, scaled);
+      const auto high = ConvertTo(di, weight * Set(d, 0x1p-20F));
+      highs = highs + high;
+      lows = lows + ConvertTo(di, weight - ConvertTo(d, high) * Set(d, 0x1p20F));
+    }
+    uint64_t mass = GetLane(SumOfLanes(di, highs));
+    mass = (mass << 20) + GetLane(SumOfLanes(di, lows));
+    for (; i < end; ++i) mass += MakeKey(values[i], i) >= cut ? weigher.Weight(values[i]) : 0;
+    *masses++ = mass;
+  }
+}
+
+}  // namespace warpline::kernels::sampling::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace warpline::kernels::sampling {
+
+HWY_EXPORT(Widen);
+HWY_EXPORT(FindExtremes);
+HWY_EXPORT(CollectAbove);
+HWY_EXPORT(WeighBlocks);
+
+void Widen(DType dtype, const uint16_t* halves, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(Widen)(dtype, halves, out);
+}
+
+Extremes FindExtremes(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(FindExtremes)(values);
+}
+
+int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position,
+                     std::span<Key> keys) {
+  return HWY_DYNAMIC_DISPATCH(CollectAbove)(values, bar, position, keys);
+}
+
+void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses) {
+  HWY_DYNAMIC_DISPATCH(WeighBlocks)(values, weigher, cut, masses);
+}
+
+}  // namespace warpline::kernels::sampling
+#endif
