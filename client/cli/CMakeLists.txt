@@ -1,0 +1,14 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+warpline_library(commands
+  SOURCES bench.cc console.cc gemm.cc load.cc operand.cc output_file.cc reference.cc row_options.cc
+          sample.cc session.cc store.cc synthetic.cc verify.cc
+  PUBLIC warpline_client warpline_tensor_file
+  PRIVATE absl::str_format nlohmann_json::nlohmann_json Threads::Threads)
+# One unit takes half the time to compile.
+set_target_properties(warpline_commands PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+warpline_program(warpline SOURCES main.cc LINK warpline_commands absl::synchronization CLI11::CLI11)
+# This only parses flags, and optimising CLI11 is slow.
+target_compile_options(warpline PRIVATE -O0)

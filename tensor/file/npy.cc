@@ -1,4 +1,5 @@
 // A .npy file is a magic string, a version, a length, a Python dict of that length, and the data.
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -134,6 +135,16 @@ absl::StatusOr<Layout> ReadNpyLayout(const InputFile& file) {
   WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(layout.dtype, layout.shape));
   WARPLINE_RETURN_IF_ERROR(file.Require(layout.offset, bytes));
   return layout;
+}
+
+std::string NpyHeader(DType dtype, int64_t rows, int64_t columns) {
+  // Version 1.0, then the length that takes the header to 128 bytes, which any two sizes fit.
+  std::string header =
+      absl::StrCat(kNpyMagic, absl::string_view("\1\0\x76\0", 4), "{'descr': '<",
+                   std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->npy,
+                   "', 'fortran_order': False, 'shape': (", rows, ", ", columns, "), }");
+  header.resize(127, ' ');
+  return header + '\n';
 }
 
 }  // namespace warpline

@@ -159,4 +159,15 @@ absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::s
                 .offset = data_at + entry.offsets[0]};
 }
 
+std::string SafetensorsHeader(const std::string& name, DType dtype, int64_t rows, int64_t columns) {
+  std::string json =
+      absl::StrCat("{\"", name, R"(":{"dtype":")",
+                   std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->safetensors,
+                   R"(","shape":)", ShapeText({rows, columns}), R"(,"data_offsets":[0,)",
+                   rows * columns * ElementBytes(dtype), "]}}");
+  const uint64_t length = (json.size() + 7) / 8 * 8;  // Readers that map the file want it aligned.
+  json.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + json;
+}
+
 }  // namespace warpline

@@ -1,0 +1,176 @@
+#include <cstdio>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "client/cli/load.h"
+#include "client/cli/matrix.h"
+#include "client/cli/synthetic.h"
+#include "tensor/shape.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// What all the callers send.
+struct Job {
+  bool samples;
+  Matrix input;
+  int64_t outputs;  // V or N.
+  Weights weights;
+  std::optional<Matrix> one_off;
+};
+
+absl::StatusOr<Job> PrepareJob(const Session& session, const BenchFlags& flags) {
+  constexpr int64_t kMaxCallBytes = int64_t{16} << 30;
+  const bool samples = flags.job == "probs" || flags.job == "hidden";
+  TensorInfo b = {.rows = samples ? flags.vocabulary : flags.n, .columns = flags.k};
+  if (!flags.weights.empty()) {
+    if (flags.job != "hidden" && flags.job != "gemm") {
+      return absl::InvalidArgumentError("--weights goes with --job hidden or --job gemm");
+    }
+    WARPLINE_ASSIGN_OR_RETURN(b, session.FindWeights(flags.weights));
+  }
+  const int64_t held_rows = flags.rows + (flags.job == "gemm-inline" ? b.rows : 0);
+  if (held_rows * (flags.job == "hidden" ? b.columns : b.rows + b.columns) * 2 > kMaxCallBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("one call would move more than ", BytesText(kMaxCallBytes), "; lower --rows"));
+  }
+  if (flags.job == "probs") return Job{samples, RandomProbabilities(flags.rows, b.rows), b.rows};
+
+  Job job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows, Weights(b.id)};
+  const MatrixReader random = RandomWeights(b.rows, b.columns);
+  if (flags.job == "gemm-inline") {
+    WARPLINE_ASSIGN_OR_RETURN(job.one_off, Matrix::Read(random, 0, b.rows));
+  } else if (flags.weights.empty()) {
+    // A temporary leaves nothing on the server, however the run ends.
+    WARPLINE_ASSIGN_OR_RETURN(job.weights, session.client.Temporary(random));
+  }
+  return job;
+}
+
+template <typename Result>
+absl::StatusOr<Timing> TimingOf(const absl::StatusOr<Result>& result) {
+  if (!result.ok()) return result.status();
+  return result->timing;
+}
+
+Call MakeCall(const Client& client, const CallOptions& options, const BenchFlags& flags,
+              const Job& job) {
+  if (job.samples) {
+    SampleArgs args = {.weights = job.weights, .top_k = {flags.top_k}, .seed = 1, .step = {0}};
+    (flags.job == "probs" ? args.probs : args.hidden) = job.input.view();
+    return [&client, options, args](int64_t index) mutable {
+      args.step[0] = index;
+      return TimingOf(client.Sample(args, options));
+    };
+  }
+  const auto c = std::make_shared<Matrix>(job.input.view().dtype, flags.rows, job.outputs);
+  GemmArgs args = {.a = job.input.view(), .weights = job.weights, .c = c->mutable_view()};
+  if (job.one_off) args.b = job.one_off->view();
+  return [&client, options, args, c](int64_t /*index*/) {
+    return TimingOf(client.Gemm(args, options));
+  };
+}
+
+Json Summarize(const BenchFlags& flags, const Job& job, const LoadResult& load) {
+  const double calls = load.latencies_us.size();
+  const int64_t call_bytes = job.input.bytes() + (job.one_off ? job.one_off->bytes() : 0) +
+                             flags.rows * (job.samples ? 8 : 2 * job.outputs);
+  const double total_us = std::reduce(load.latencies_us.begin(), load.latencies_us.end());
+  return {{"job", flags.job},
+          {"rows", flags.rows},
+          {"callers", flags.callers},
+          {"rate", flags.rate},
+          {"calls", load.latencies_us.size()},
+          {"errors", load.errors},
+          {"unsent", load.unsent},
+          {"seconds", load.seconds},
+          {"calls_per_s", calls / load.seconds},
+          {"rows_per_s", calls * flags.rows / load.seconds},
+          {"bytes_per_s", calls * call_bytes / load.seconds},
+          {"latency_us",
+           {{"mean", total_us / calls},
+            {"p50", load.Percentile(0.5)},
+            {"p99", load.Percentile(0.99)},
+            {"p999", load.Percentile(0.999)},
+            {"max", load.Percentile(1)}}},
+          {"split_us",
+           {{"wire", load.sums.wire_us / calls},
+            {"queue", load.sums.queue_us / calls},
+            {"copy", load.sums.copy_us / calls},
+            {"kernel", load.sums.kernel_us / calls}}},
+          {"late_us", load.late_us / calls},
+          {"pieces", load.sums.pieces / calls},
+          {"launch_rows", load.sums.launch_rows / calls}};
+}
+
+void PrintTable(const Job& job, const Json& report) {
+  const auto text = [&](const char* key) { return report[key].get<std::string>(); };
+  const auto number = [&](const char* key) { return report[key].get<double>(); };
+  const auto times = [&](const char* key) {
+    std::string line;
+    for (const auto& item : report[key].items()) {
+      absl::StrAppend(&line, line.empty() ? "" : ", ", item.key() == "p999" ? "p99.9" : item.key(),
+                      " ", MicrosText(item.value().get<double>()));
+    }
+    return line;
+  };
+  const MatrixView input = job.input.view();
+  absl::PrintF("job         %s, %s in, %s = %d, on %s\n", text("job"),
+               ShapeText({input.rows, input.columns}), job.samples ? "V" : "N", job.outputs,
+               text("backend"));
+  absl::PrintF("load        %s, callers: %.0f\n",
+               number("rate") > 0 ? absl::StrFormat("%g calls/s, sent %s late on average",
+                                                    number("rate"), MicrosText(number("late_us")))
+                                  : "closed loop",
+               number("callers"));
+  absl::PrintF("calls       %.0f in %.2f s, %.0f failed\n", number("calls"), number("seconds"),
+               number("errors"));
+  absl::PrintF("throughput  %.1f calls/s, %.1f rows/s, %s/s\n", number("calls_per_s"),
+               number("rows_per_s"), BytesText(number("bytes_per_s")));
+  absl::PrintF("latency     %s\n", times("latency_us"));
+  absl::PrintF("mean split  %s%s\n", times("split_us"),
+               number("pieces") > 1
+                   ? absl::StrFormat(" (sums over %.0f pieces that overlap)", number("pieces"))
+                   : "");
+  absl::PrintF("launches    %.1f rows\n", number("launch_rows"));
+}
+
+}  // namespace
+
+absl::Status Bench(const SessionOptions& options, const BenchFlags& flags) {
+  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
+  WARPLINE_ASSIGN_OR_RETURN(const Job job, PrepareJob(session, flags));
+  std::vector<Call> callers(flags.callers);
+  for (Call& call : callers) call = MakeCall(session.client, {options.timeout}, flags, job);
+  WARPLINE_ASSIGN_OR_RETURN(const LoadResult load, RunLoad(flags, callers));
+  if (load.latencies_us.empty()) {
+    return load.errors > 0 ? load.first_error
+                           : absl::InvalidArgumentError("no call was made; raise --duration");
+  }
+
+  Json report = Summarize(flags, job, load);
+  report["backend"] = session.BackendText();
+  if (flags.json) {
+    std::puts(report.dump().c_str());
+  } else {
+    PrintTable(job, report);
+  }
+  if (load.unsent > 0) {
+    Note(
+        absl::StrCat(load.unsent, " calls were due but never sent; lower --rate or add --callers"));
+  }
+  if (load.errors == 0) return absl::OkStatus();
+  return {load.first_error.code(),
+          absl::StrCat(load.errors, " calls failed, the first with: ", load.first_error.message())};
+}
+
+}  // namespace warpline::cli

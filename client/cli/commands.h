@@ -1,0 +1,80 @@
+// The commands, with their flags as the user typed them. docs/cli.md describes each.
+#ifndef WARPLINE_CLIENT_CLI_COMMANDS_H_
+#define WARPLINE_CLIENT_CLI_COMMANDS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "client/cli/session.h"
+#include "warpline/dtype.h"
+
+namespace warpline::cli {
+
+struct PutFlags {
+  std::string file;
+  std::optional<DType> dtype;
+};
+
+struct GemmFlags {
+  std::string a;
+  std::string b;
+  std::string weights;
+  std::string out;
+  std::optional<DType> dtype;
+  bool f32_result = false;
+};
+
+// An empty string is a flag that was not given.
+struct SampleFlags {
+  std::string probs;
+  std::string logits;
+  std::string hidden;
+  std::string weights;
+  std::string top_k;
+  std::string top_p;
+  std::string min_p;
+  std::string temperature;
+  std::string seed;
+  std::string step;
+  std::string allowed_tokens;
+  std::string logit_bias;
+  std::string prompt_tokens;
+  std::string output_tokens;
+  std::string repetition_penalty;
+  std::string frequency_penalty;
+  std::string presence_penalty;
+  uint64_t first_row = 0;
+  bool skip_bad_rows = false;
+  std::optional<int32_t> logprobs;
+};
+
+struct BenchFlags {
+  std::string job = "probs";
+  int64_t rows = 1;
+  int64_t vocabulary = 128256;
+  int64_t n = 4096;
+  int64_t k = 4096;
+  int64_t top_k = 50;
+  std::string weights;
+  int callers = 1;
+  double rate = 0;    // Zero is a closed loop.
+  int64_t count = 0;  // Zero is for `seconds`.
+  double seconds = 5;
+  int warmup = 3;
+  bool json = false;
+};
+
+absl::Status Info(const SessionOptions& options);
+absl::Status List(const SessionOptions& options);
+absl::Status Delete(const SessionOptions& options, const std::string& id);
+absl::Status Put(const SessionOptions& options, const PutFlags& flags);
+absl::Status Gemm(const SessionOptions& options, const GemmFlags& flags);
+absl::Status Sample(const SessionOptions& options, const SampleFlags& flags);
+absl::Status Verify(const SessionOptions& options);
+absl::Status Bench(const SessionOptions& options, const BenchFlags& flags);
+
+}  // namespace warpline::cli
+
+#endif  // WARPLINE_CLIENT_CLI_COMMANDS_H_

@@ -1,0 +1,42 @@
+// What the commands say on standard error. Standard output is for results alone.
+#ifndef WARPLINE_CLIENT_CLI_CONSOLE_H_
+#define WARPLINE_CLIENT_CLI_CONSOLE_H_
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace warpline::cli {
+
+// Prints one message, in the place of the progress bar if there is one.
+void Note(const std::string& message);
+
+// "32.0 MiB".
+std::string BytesText(double bytes);
+
+// "85.2 us", "1.25 ms".
+std::string MicrosText(double micros);
+
+// A bar that shows only on a terminal, and is erased on destruction. Thread-safe.
+class Progress {
+ public:
+  Progress(std::string label, int64_t rows, int64_t row_bytes);
+  ~Progress();
+
+  void Advance(int64_t rows);
+
+ private:
+  const std::string label_;
+  const int64_t rows_;
+  const int64_t row_bytes_;
+  const absl::Time start_;
+  std::mutex mutex_;
+  int64_t done_ = 0;
+  absl::Time drawn_ = absl::InfinitePast();
+};
+
+}  // namespace warpline::cli
+
+#endif  // WARPLINE_CLIENT_CLI_CONSOLE_H_

@@ -1,0 +1,40 @@
+// Files as the operands of calls.
+#ifndef WARPLINE_CLIENT_CLI_OPERAND_H_
+#define WARPLINE_CLIENT_CLI_OPERAND_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cli/session.h"
+#include "tensor/file/tensor_file.h"
+#include "warpline/types.h"
+
+namespace warpline::cli {
+
+// Opens a tensor of floats.
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenOperand(const std::string& spec);
+
+TensorInfo Describe(const TensorFile& file);
+
+// Reads `file` as `dtype`, and tells the user if that rounds. Rounding before the wire gives the
+// bits that the server would, in half the bytes.
+absl::StatusOr<MatrixReader> ReadAs(const Session& session, std::shared_ptr<const TensorFile> file,
+                                    DType dtype);
+
+// The factors of left * transpose(right), with the names that messages call them by.
+struct Product {
+  const char* left_name;
+  TensorInfo left;
+  const char* right_name;
+  TensorInfo right;
+};
+
+// Checks that the factors fit each other, and returns the 16-bit type that they multiply in.
+absl::StatusOr<DType> CheckProduct(const Product& product);
+
+constexpr bool IsHalf(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
+
+}  // namespace warpline::cli
+
+#endif  // WARPLINE_CLIENT_CLI_OPERAND_H_

@@ -1,0 +1,68 @@
+#include "client/cli/session.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "tensor/shape.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::cli {
+
+absl::StatusOr<Session> Session::Connect(const SessionOptions& options) {
+  const std::string& target = options.client.target;
+  if (absl::StartsWith(target, "http://") || absl::StartsWith(target, "https://") ||
+      !absl::StrContains(target, ':')) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the target is '", target, "'; expected HOST:PORT, such as 127.0.0.1:50051, or unix:PATH"));
+  }
+  const CallOptions call = {.deadline = absl::Now() + options.timeout};
+  WARPLINE_ASSIGN_OR_RETURN(Client client, Client::Create(options.client));
+  absl::StatusOr<ServerInfo> server = client.Info(call);
+  if (server.ok()) return Session{std::move(client), call, *std::move(server)};
+  return absl::Status(
+      server.status().code(),
+      absl::StrCat("no Warpline server answers at ", target, "\n  ", server.status().message(),
+                   "\n  Start one with `warpline-server`, or name another with --target or "
+                   "WARPLINE_TARGET.\n  ",
+                   options.client.tls
+                       ? "Check that it uses TLS, that --tls-ca signed its certificate for this "
+                         "name (or --tls-server-name), and whether it wants --tls-cert."
+                       : "If it uses TLS, add --tls-ca, and --tls-cert and --tls-key if it "
+                         "checks its clients."));
+}
+
+absl::StatusOr<TensorInfo> Session::FindWeights(const std::string& id_or_name) const {
+  constexpr int kShown = 20;
+  WARPLINE_ASSIGN_OR_RETURN(const std::vector<TensorInfo> resident, client.List(call));
+  std::string message = absl::StrCat("the server has no weights '", id_or_name, "'. ");
+  absl::StrAppend(
+      &message,
+      access(id_or_name.c_str(), F_OK) == 0 ? "That is a file: upload it" : "Upload weights",
+      " with `warpline put FILE`, which prints the id to use.", resident.empty() ? "" : " It has:");
+  int seen = 0;
+  for (const TensorInfo& tensor : resident) {
+    if (tensor.id == id_or_name || std::ranges::count(tensor.names, id_or_name) > 0) return tensor;
+    if (++seen > kShown) continue;
+    absl::StrAppend(&message, "\n  ", tensor.id, "  ", TypeAndShape(tensor), "  ",
+                    absl::StrJoin(tensor.names, ","));
+  }
+  if (seen > kShown) absl::StrAppend(&message, "\n  and more: see `warpline list`");
+  return absl::NotFoundError(message);
+}
+
+std::string Session::BackendText() const {
+  const auto name = [](std::string* out, const DeviceInfo& device) { *out += device.name; };
+  return absl::StrCat(server.backend, " (", absl::StrJoin(server.devices, ", ", name), ")");
+}
+
+std::string TypeAndShape(const TensorInfo& tensor) {
+  return absl::StrCat(DTypeName(tensor.dtype), " ", ShapeText({tensor.rows, tensor.columns}));
+}
+
+}  // namespace warpline::cli

@@ -1,0 +1,136 @@
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "client/cli/matrix.h"
+#include "client/cli/reference.h"
+#include "client/cli/synthetic.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::cli {
+namespace {
+
+constexpr char kColumns[] = "%-27s %10s %6s %10s %10s %10s %10s  %s\n";
+
+constexpr char kLegend[] = R"(
+Time is for a second call, with B already on the server. Large calls travel as pieces that overlap;
+wire, queue, copy and kernel are sums over the pieces.
+Sampling: each token is in its row's top k by a local sort, the draws follow the probabilities,
+and the seed repeats them, for a row alone too.
+GEMM: against float64, the first and last rows and 16 elements of every other row are within 0.01,
+and a signed sum over each whole row is within rounding. The first row has the same bits at each M.
+)";
+
+class Verifier {
+ public:
+  explicit Verifier(const Session& session) : session_(session) {}
+
+  int failures() const { return failures_; }
+
+  absl::Status Sampling() {
+    constexpr int64_t kRows = 64;
+    constexpr int64_t kVocabulary = 128256;
+    constexpr int64_t kTopK[] = {50, 1, 10, 50, 100, 50, 20, 1000};
+    constexpr uint64_t kSteps = 4;
+    const Matrix probs = RandomProbabilities(kRows, kVocabulary);
+    SampleArgs args = {.probs = probs.view(), .seed = 1};
+    for (int64_t r = 0; r < kRows; ++r) args.top_k.push_back(kTopK[r % std::size(kTopK)]);
+    const auto sample = [&](const SampleArgs& call) {
+      return session_.client.Sample(call, session_.call);
+    };
+
+    std::vector<std::vector<int64_t>> draws;
+    for (uint64_t step = 0; step < kSteps; ++step) {
+      args.step = {step};
+      WARPLINE_ASSIGN_OR_RETURN(const SampleResult result, sample(args));
+      draws.push_back(result.tokens);
+    }
+    WARPLINE_ASSIGN_OR_RETURN(const SampleResult again, Timed([&] { return sample(args); }));
+    SampleArgs first_row = args;
+    first_row.probs->rows = 1;
+    first_row.top_k.resize(1);
+    WARPLINE_ASSIGN_OR_RETURN(const SampleResult alone, sample(first_row));
+
+    absl::StatusOr<std::string> found = CheckDraws(probs.view(), args.top_k, draws);
+    if (found.ok() && (again.tokens != draws.back() || alone.tokens[0] != again.tokens[0])) {
+      found = absl::DataLossError("the same seed gave other tokens");
+    }
+    Report(absl::StrFormat("top-k sample B=%d V=%d", kRows, kVocabulary), again.timing, found);
+    return absl::OkStatus();
+  }
+
+  absl::Status Gemm(int64_t n, int64_t k) {
+    std::vector<int64_t> sizes = {1, 972};
+    if (session_.server.backend == "cuda") sizes.push_back(8192);
+    const Matrix activations = RandomActivations(DType::kF16, sizes.back(), k);
+    WARPLINE_ASSIGN_OR_RETURN(const Matrix b, Matrix::Read(RandomWeights(n, k), 0, n));
+    WARPLINE_ASSIGN_OR_RETURN(const Weights weights, session_.client.Temporary(b.view()));
+    std::string first_row;
+    for (const int64_t m : sizes) {
+      Matrix c(DType::kF16, m, n);
+      GemmArgs args = {.a = activations.view(), .weights = weights, .c = c.mutable_view()};
+      args.a.rows = m;
+      const auto multiply = [&] { return session_.client.Gemm(args, session_.call); };
+      WARPLINE_RETURN_IF_ERROR(multiply().status());
+      std::memset(args.c.data, 0xff, c.bytes());  // NaN, so that a row left unwritten shows.
+      WARPLINE_ASSIGN_OR_RETURN(const GemmResult result, Timed(multiply));
+
+      absl::StatusOr<std::string> found = CheckGemm(args.a, b.view(), c.view());
+      const std::string bits(static_cast<const char*>(args.c.data), c.bytes() / m);
+      if (first_row.empty()) first_row = bits;
+      if (found.ok() && bits != first_row) found = absl::DataLossError("row 0 changed with M");
+      Report(absl::StrFormat("gemm M=%d N=%d K=%d", m, n, k), result.timing, found);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  template <typename Call>
+  std::invoke_result_t<Call> Timed(const Call& call) {
+    const auto start = std::chrono::steady_clock::now();
+    auto result = call();
+    timed_ = std::chrono::steady_clock::now() - start;
+    return result;
+  }
+
+  void Report(const std::string& job, const Timing& timing,
+              const absl::StatusOr<std::string>& found) {
+    if (!found.ok()) ++failures_;
+    absl::PrintF(kColumns, job, MicrosText(timed_.count()), absl::StrCat(timing.pieces),
+                 MicrosText(timing.wire_us), MicrosText(timing.queue_us),
+                 MicrosText(timing.copy_us), MicrosText(timing.kernel_us),
+                 found.ok() ? "ok: " + *found : absl::StrCat("WRONG: ", found.status().message()));
+    std::fflush(stdout);
+  }
+
+  const Session& session_;
+  std::chrono::duration<double, std::micro> timed_{};
+  int failures_ = 0;
+};
+
+}  // namespace
+
+absl::Status Verify(const SessionOptions& options) {
+  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
+  absl::PrintF("Warpline %s at %s on %s\n\n", session.server.version, options.client.target,
+               session.BackendText());
+  absl::PrintF(kColumns, "job", "time", "pieces", "wire", "queue", "copy", "kernel", "result");
+  Verifier verifier(session);
+  WARPLINE_RETURN_IF_ERROR(verifier.Sampling());
+  WARPLINE_RETURN_IF_ERROR(verifier.Gemm(4096, 4096));
+  WARPLINE_RETURN_IF_ERROR(verifier.Gemm(5120, 2048));
+  std::fputs(kLegend, stdout);
+  if (verifier.failures() > 0) {
+    return absl::DataLossError(
+        absl::StrCat("wrong results in ", verifier.failures(), " of the jobs"));
+  }
+  std::puts("\nAll results are right.");
+  return absl::OkStatus();
+}
+
+}  // namespace warpline::cli
