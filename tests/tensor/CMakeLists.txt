@@ -1,0 +1,2 @@
+warpline_test(tensor_test SOURCES half_test.cc shape_test.cc tensor_file_test.cc LINK warpline_tensor_file)
+set_target_properties(tensor_test PROPERTIES UNITY_BUILD ON)
