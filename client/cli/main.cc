@@ -53,8 +53,8 @@ void AddDType(CLI::App& app, std::optional<DType>& dtype, const char* help) {
     dtype = name == "f16" ? DType::kF16 : DType::kBF16;
   };
   app.add_option_function<std::string>("--dtype", set, help)
-      ->type_name("")
-      ->check(CLI::IsMember({"f16", "bf16"}));
+      ->type_name("f16|bf16")
+      ->check(CLI::IsMember({"f16", "bf16"}).description(""));
 }
 
 struct ConnectionFlags {
@@ -150,8 +150,9 @@ void AddSample(CLI::App& app, SampleFlags& flags) {
 void AddBench(CLI::App& app, BenchFlags& flags) {
   constexpr double kMaxSize = 1 << 24;
   app.option_defaults()->always_capture_default();
-  AddText(app, "--job", "", flags.job, "gemm has B on the server; gemm-inline sends it each call")
-      ->check(CLI::IsMember({"probs", "hidden", "gemm", "gemm-inline"}));
+  AddText(app, "--job", "probs|hidden|gemm|gemm-inline", flags.job,
+          "gemm has B on the server; gemm-inline sends it each call")
+      ->check(CLI::IsMember({"probs", "hidden", "gemm", "gemm-inline"}).description(""));
   AddNumber(app, "--rows", flags.rows, 1, kMaxSize, "Rows in a call");
   AddNumber(app, "--vocab", flags.vocabulary, 1, 1 << 20, "V, for probs and hidden");
   AddNumber(app, "--n", flags.n, 1, kMaxSize, "N, for gemm");

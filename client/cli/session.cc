@@ -27,8 +27,8 @@ absl::StatusOr<Session> Session::Connect(const SessionOptions& options) {
   if (server.ok()) return Session{std::move(client), call, *std::move(server)};
   return absl::Status(
       server.status().code(),
-      absl::StrCat("no Warpline server answers at ", target, "\n  ", server.status().message(),
-                   "\n  Start one with `warpline-server`, or name another with --target or "
+      absl::StrCat(server.status().message(),
+                   "\n  Start a server with `warpline-server`, or name another with --target or "
                    "WARPLINE_TARGET.\n  ",
                    options.client.tls
                        ? "Check that it uses TLS, that --tls-ca signed its certificate for this "
