@@ -40,9 +40,13 @@ class Ring {
   __device__ Ring(uint32_t shared, int stages, int stage_bytes)
       : shared_(shared), stages_(stages), stage_bytes_(stage_bytes) {}
 
-  __device__ void Init(int stage, int readers) const {
-    ptx::InitBarrier(shared_ + 16 * stage, 1);
-    ptx::InitBarrier(shared_ + 16 * stage + 8, readers);
+  // For one thread. A fixed count makes this straight-line code, which every copy waits for.
+  __device__ void Init(int readers) const {
+#pragma unroll
+    for (int stage = 0; stage < kMaxStages; ++stage) {
+      ptx::InitBarrier(shared_ + 16 * stage, 1);
+      ptx::InitBarrier(shared_ + 16 * stage + 8, readers);
+    }
     ptx::PublishBarriers();
   }
   __device__ uint32_t full() const { return shared_ + 16 * stage_; }
@@ -135,12 +139,10 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
   const int slab_bytes = a_bytes + p.tile_columns * kSlabRowBytes;
   Ring ring(__cvta_generic_to_shared(shared), p.stages, kSlabs * slab_bytes);
 
-  if (warp == 0) {
-    if (ptx::Elect()) {
-      ptx::PrefetchMap(b);
-      ptx::PrefetchMap(a);
-    }
-    if (lane < p.stages) ring.Init(lane, blockDim.y - 1);
+  if (warp == 0 && ptx::Elect()) {
+    ptx::PrefetchMap(b);
+    ptx::PrefetchMap(a);
+    ring.Init(blockDim.y - 1);
   }
   __syncthreads();
 

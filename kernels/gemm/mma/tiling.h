@@ -12,7 +12,7 @@ inline constexpr int kSlabDepth = 64;
 inline constexpr int kSlabRowBytes = 2 * kSlabDepth;
 // Slabs start on multiples of this in shared memory, since the copy engine's swizzle needs it.
 inline constexpr int kSlabAlignment = 1024;
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxMultiplyingWarps = 8;
 
 // Tensor cores truncate as they accumulate, so a long sum drifts. Past this K it is cut into chunks

@@ -1,0 +1,164 @@
+// What only a GPU can show: cuBLASLt beside our kernel, trials, and the order of launches.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <thread>
+#include <vector>
+
+#include "kernels/gemm/mma/gemm.h"
+#include "kernels/gemm/order.h"
+#include "kernels/gemm/plan/trial_kernels.h"
+#include "kernels/gemm/plan/trials.h"
+#include "tests/kernels/gemm/device.h"
+#include "tests/kernels/gemm/harness.h"
+#include "tests/support/gpu.h"
+
+namespace warpline::testing {
+namespace {
+
+using kernels::CudaGemm;
+using kernels::DeviceMemory;
+using kernels::GemmArgs;
+
+class CudaGemmTest : public ::testing::Test {
+ protected:
+  void SetUp() override { WARPLINE_NEEDS_GPU(); }
+};
+
+// An f32 product of operands that are on the device already.
+Product Multiply(CudaGemm& gemm, const TestLane& lane, GemmArgs args) {
+  Product product{DType::kF32, args.n, std::vector<float>(args.m * args.n, std::nanf(""))};
+  const DeviceMemory c = lane.Upload(product.values.data(), product.values.size() * 4);
+  args.result = DType::kF32;
+  args.c = c.get();
+  args.c_stride = args.n;
+  args.row_capacity = args.m;
+  EXPECT_EQ(gemm.Run(args, lane.workspace(), lane.stream()), absl::OkStatus());
+  lane.Copy(product.values.data(), c.get(), product.values.size() * 4);
+  return product;
+}
+
+DeviceMemory Upload(const TestLane& lane, const Operand& operand) {
+  return lane.Upload(operand.bits.data(), operand.bits.size() * 2);
+}
+
+TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {
+  const auto planned = GemmBackend::Cuda(true);
+  const auto own = GemmBackend::Cuda(false);
+  for (const auto& [n, k, dtype, f32] : {std::tuple(4096, 4096, DType::kF16, false),
+                                         {5120, 2048, DType::kBF16, false},
+                                         {50257, 768, DType::kF16, true},
+                                         {1001, 1000, DType::kBF16, true}}) {
+    const Operand a = Operand::Random(dtype, n < 10000 ? 1000 : 200, k, 1);
+    const Operand b = Operand::Random(dtype, n, k, 2);
+    const ResultLayout layout{f32, n < 10000 ? 0 : 47};
+    const Product whole = own->Multiply(a, b, layout);
+    for (const int64_t m : {1, 13, 35, 64, 61, 130, 972, 963}) {
+      if (m > a.rows) continue;
+      EXPECT_EQ(planned->Multiply(a.Rows(a.rows - m, m), b, layout).Bits(),
+                whole.Block(a.rows - m, m, 0, n).Bits())
+          << m << "x" << n << "x" << k;
+    }
+  }
+}
+
+TEST_F(CudaGemmTest, LanesGetTheSameBitsWhileShapesArePlanned) {
+  const Operand a = Operand::Random(DType::kF16, 300, 1024, 1);
+  const Operand b = Operand::Random(DType::kF16, 2048, 1024, 2);
+  const Product whole = GemmBackend::Cuda(false)->Multiply(a, b, {.f32 = true});
+  const auto gemm = CudaGemm::Create({}).value();
+  std::vector<std::jthread> lanes(3);
+  for (int i = 0; i < 3; ++i) {
+    lanes[i] = std::jthread([&, i] {
+      const TestLane lane;
+      const DeviceMemory left = Upload(lane, a);
+      const DeviceMemory right = Upload(lane, b);
+      for (int launch = 0; launch < 60; ++launch) {
+        const int64_t m = 1 + (launch + i) % 4 * 99;
+        const GemmArgs args{.a = left.get(), .b = right.get(), .m = m, .n = b.rows, .k = b.k};
+        EXPECT_EQ(Multiply(*gemm, lane, args).Bits(), whole.Block(0, m, 0, b.rows).Bits());
+      }
+    });
+  }
+}
+
+TEST_F(CudaGemmTest, ReadsAllOfAFourGibibyteOperand) {
+  constexpr int64_t kN = 1 << 20;
+  constexpr int64_t kPeriod = 1021;
+  const TestLane lane;
+  const auto gemm = CudaGemm::Create({}).value();
+  for (const int64_t k : {2048, 2047}) {
+    const Operand a = Operand::Random(DType::kF16, 1, k, 1);
+    const Operand period = Operand::Random(DType::kF16, kPeriod, k, 2);
+    const DeviceMemory left = Upload(lane, a);
+    const DeviceMemory right = kernels::AllocateDevice(kN * k * 2).value();
+    lane.Copy(right.get(), period.bits.data(), kPeriod * k * 2);
+    for (int64_t rows = kPeriod; rows < kN; rows *= 2) {
+      lane.Copy(right.get() + rows * k * 2, right.get(), std::min(rows, kN - rows) * k * 2);
+    }
+    const Product c =
+        Multiply(*gemm, lane, {.a = left.get(), .b = right.get(), .m = 1, .n = kN, .k = k});
+    ExpectProduct(c.Block(0, 1, 0, kPeriod), a, period);
+    EXPECT_TRUE(std::equal(c.values.begin() + kPeriod, c.values.end(), c.values.begin()));
+  }
+}
+
+TEST_F(CudaGemmTest, TrialOperandsLeaveOnlyRoundingError) {
+  const TestLane lane;
+  const auto gemm = CudaGemm::Create({.use_cublas = false}).value();
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    for (const int64_t k : {64, 4096}) {
+      const DeviceMemory rows = kernels::AllocateDevice(64 * k * 2).value();
+      ASSERT_EQ(kernels::LaunchFillTrialRows(rows.get(), dtype, 64 * k, k, lane.stream()), 0);
+      const Product c =
+          Multiply(*gemm, lane,
+                   {.operand = dtype, .a = rows.get(), .b = rows.get(), .m = 1, .n = 64, .k = k});
+      int inexact = 0;
+      for (int odd = 1; odd < 64; odd += 2) {
+        EXPECT_LT(std::abs(c.values[odd]), 1e-5 * c.values[0]);
+        inexact += c.values[odd] != 0 ? 1 : 0;
+      }
+      EXPECT_GE(inexact, 8) << k << " " << DTypeName(dtype);
+    }
+  }
+}
+
+TEST_F(CudaGemmTest, DigestsRepeatAndShowAMissingColumn) {
+  const kernels::MmaGemm own = kernels::MmaGemm::Create().value();
+  const auto launch = [&](const kernels::GemmPlan& plan, GemmArgs args, void* workspace,
+                          cudaStream_t stream) {
+    if (plan.has_value()) --args.n;
+    return own.Run(args, workspace, stream);
+  };
+  const auto trials = kernels::CreateDeviceTrials(launch).value();
+  const GemmArgs head{.result = DType::kF32, .m = 1, .n = 128256, .k = 4096, .c_stride = 128256};
+  EXPECT_GE(trials->Prepare(head).value(), 256);
+  const uint64_t digest = trials->Digest({}, head).value();
+  EXPECT_GT(trials->Time({}, head).value(), 0);
+  EXPECT_EQ(trials->Digest({}, head).value(), digest);
+  EXPECT_NE(trials->Digest(cublasLtMatmulAlgo_t{}, head).value(), digest);
+}
+
+// The first stream's turn pauses and then sets a flag; the second's reads it.
+TEST_F(CudaGemmTest, ATurnWaitsForTheTurnOfAnotherStream) {
+  const TestLane first;
+  const TestLane second;
+  kernels::LaunchOrder order(kernels::CreateEvent(cudaEventDisableTiming).value());
+  const kernels::PinnedMemory seen = kernels::AllocatePinned(1).value();
+  const DeviceMemory flag = first.Upload("", 1);
+  const auto set = [&] {
+    WARPLINE_RETURN_IF_CUDA_ERROR(kernels::LaunchPause(50000, first.stream()));
+    return kernels::CudaStatus(cudaMemsetAsync(flag.get(), 1, 1, first.stream()), "set");
+  };
+  const auto read = [&] {
+    return kernels::CudaStatus(
+        cudaMemcpyAsync(seen.get(), flag.get(), 1, cudaMemcpyDefault, second.stream()), "read");
+  };
+  ASSERT_EQ(order.TakeTurn(first.stream(), set), absl::OkStatus());
+  ASSERT_EQ(order.TakeTurn(second.stream(), read), absl::OkStatus());
+  ASSERT_EQ(cudaStreamSynchronize(second.stream()), cudaSuccess);
+  EXPECT_EQ(*seen, std::byte{1});
+}
+
+}  // namespace
+}  // namespace warpline::testing
