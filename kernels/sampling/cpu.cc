@@ -69,8 +69,9 @@ std::vector<Key> FirstKeys(std::span<const float> values, float bar, size_t k) {
   return keys;
 }
 
-int32_t DrawToken(std::span<const float> values, const Weigher& weigher, const RowParams& row) {
-  const Key floor = weigher.Floor();
+int32_t DrawToken(std::span<const float> values, InputKind kind, float max, const RowParams& row) {
+  const Weigher weigher(kind, max, row.temperature, row.min_p);
+  const Key floor = Floor(kind, max, row.temperature, row.min_p);
   const auto draw = [&](std::span<const float> from) {
     WeighedValues weighed(from, weigher);
     return PositionOf(Draw(weighed, floor, row.top_p, FirstWord(row)));
@@ -100,7 +101,7 @@ void ApplyEdits(const SampleArgs& args, const RowParams& row, std::span<float> l
 void WriteLogprobs(const SampleArgs& args, int64_t index, std::span<const float> values,
                    float max) {
   const Weigher weigher(args.kind, max);
-  const uint64_t mass = WeighedValues(values, weigher).Weigh(weigher.Floor());
+  const uint64_t mass = WeighedValues(values, weigher).Weigh(Floor(args.kind, max));
   RowResult& result = args.results[index];
   result.logprob = weigher.Logprob(values[result.token], mass);
   const int32_t wanted = args.params[index].top_logprobs;
@@ -138,7 +139,7 @@ void SampleRow(const SampleArgs& args, int64_t index) {
   result.token = -1;
   result.status = Judge(args.kind, min, max);
   if (result.status != RowStatus::kOk) return;
-  result.token = DrawToken(values, Weigher(args.kind, max, row.temperature, row.min_p), row);
+  result.token = DrawToken(values, args.kind, max, row);
   if (row.top_logprobs >= 0) {
     WriteLogprobs(args, index, input, HasEdits(row) ? FindExtremes(input).max : max);
   }

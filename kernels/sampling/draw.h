@@ -157,12 +157,6 @@ struct Weigher {
     return static_cast<uint64_t>(scaled >= least ? scaled : 0);
   }
 
-  // A cut below which every weight is zero. It only saves work, so it may err on the low side.
-  WARPLINE_SHARED Key Floor() const {
-    if (!logits) return CutAt(fmaxf(least * 0.99F / scale / boost, FLT_TRUE_MIN));
-    return CutAt(Saturate(max + (log2f(least) - (kWeightBits + 0.01F)) / scale / boost));
-  }
-
   // For temperature 1 and no min-p. `mass` is the sum of the row's weights.
   WARPLINE_SHARED float Logprob(float value, uint64_t mass) const {
     const auto total = static_cast<double>(mass);
@@ -176,6 +170,15 @@ struct Weigher {
   float scale;
   float least;  // Smaller weights count as zero.
 };
+
+// A cut below which every weight is zero. It only saves work, so it may err on the low side.
+WARPLINE_SHARED Key Floor(InputKind kind, float max, float temperature = 1, float min_p = 0) {
+  if (kind == InputKind::kProbs) {
+    return CutAt(fmaxf(max * (0.99F * fmaxf(min_p, 0x1p-40F)), FLT_TRUE_MIN));
+  }
+  const float depth = min_p > 0x1p-40F ? logf(0.99F * min_p) : -28;
+  return CutAt(Saturate(max + depth * temperature));
+}
 
 // ---- Chance ----
 

@@ -1,0 +1,37 @@
+// Seeded rows and options that are hard on a sampler.
+#ifndef WARPLINE_TESTS_KERNELS_SAMPLING_RANDOM_ROWS_H_
+#define WARPLINE_TESTS_KERNELS_SAMPLING_RANDOM_ROWS_H_
+
+#include <random>
+#include <vector>
+
+#include "tests/kernels/sampling/batch.h"
+
+namespace warpline::kernels {
+
+using Random = std::mt19937_64;
+
+enum class Pattern {
+  kPeaked,
+  kFlat,
+  kUniform,
+  kFewLevels,
+  kTiesUnderOnePeak,
+  kRising,
+  kLowIdsFirst,  // As a language model's.
+  kComb,         // Spaced so that a sample of the row overrates it.
+  kSparse,
+  kDenormal,
+  kHuge,
+  kSignedZeros,
+};
+inline constexpr int kPatterns = static_cast<int>(Pattern::kSignedZeros) + 1;
+
+std::vector<float> MakeRow(Pattern pattern, InputKind kind, int32_t vocabulary, Random& random);
+
+// Adds a row of any pattern with any options. Now and then it is a bad one.
+void AddRandomRow(Batch& batch, int32_t vocabulary, Random& random);
+
+}  // namespace warpline::kernels
+
+#endif  // WARPLINE_TESTS_KERNELS_SAMPLING_RANDOM_ROWS_H_

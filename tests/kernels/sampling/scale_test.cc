@@ -1,0 +1,171 @@
+// Launches that are too large or too many for the shared suite, and the GPU's own layouts.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <numeric>
+
+#include "kernels/sampling/cpu.h"
+#include "tensor/half.h"
+#include "tests/kernels/sampling/random_rows.h"
+#include "tests/support/gpu.h"
+
+#ifdef WARPLINE_CUDA
+#include "kernels/gemm/cuda.h"
+#include "kernels/sampling/cuda.h"
+#include "kernels/sampling/cuda_launch.h"
+#endif
+
+namespace warpline::kernels {
+namespace {
+
+// Row r is one-hot at r, and the last rows start past element 2^31.
+constexpr int64_t kRows = 16800;
+constexpr int32_t kVocabulary = 128256;
+
+Batch ManyRows() {
+  Batch batch;
+  batch.Add({{1}}, {});
+  batch.params.resize(kRows);
+  for (int64_t row = 0; row < kRows; row += 2) batch.params[row].top_k = 50;
+  return batch;
+}
+
+void ExpectRowNumbers(const Outputs& outputs) {
+  std::vector<int32_t> expected(kRows);
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(outputs.tokens(), expected);
+}
+
+TEST(SamplingScale, OffsetsPassTwoToThe31OnCpu) {
+  // Pages that are never written take no memory.
+  const size_t bytes = kRows * kVocabulary * sizeof(uint16_t);
+  void* input = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  ASSERT_NE(input, MAP_FAILED);
+  madvise(input, bytes, MADV_NOHUGEPAGE);
+  for (int64_t row = 0; row < kRows; ++row) {
+    static_cast<uint16_t*>(input)[row * kVocabulary + row] = FloatToBF16(1);
+  }
+  const Batch batch = ManyRows();
+  Outputs outputs = {std::vector<RowResult>(kRows)};
+  ThreadPool pool(2);
+  SampleOnCpu({.dtype = DType::kBF16,
+               .input = input,
+               .rows = kRows,
+               .vocabulary = kVocabulary,
+               .row_stride = kVocabulary,
+               .params = batch.params.data(),
+               .results = outputs.results.data()},
+              pool);
+  munmap(input, bytes);
+  ExpectRowNumbers(outputs);
+}
+
+#ifdef WARPLINE_CUDA
+
+void ExpectSameBits(const Batch& batch, const Outputs& gpu, const Outputs& cpu) {
+  for (size_t row = 0; row < cpu.results.size(); ++row) {
+    SCOPED_TRACE(::testing::Message() << "row " << row << ", k " << batch.params[row].top_k);
+    ASSERT_EQ(gpu.results[row].token, cpu.results[row].token);
+    ASSERT_EQ(std::memcmp(&gpu.results[row], &cpu.results[row], sizeof(RowResult)), 0);
+    ASSERT_EQ(
+        std::memcmp(gpu.top_of(row).data(), cpu.top_of(row).data(), cpu.top_of(row).size_bytes()),
+        0);
+  }
+}
+
+void ExpectEveryPlanToMatchTheCpu(Batch batch) {
+  ExpectSameBits(batch, Sample(Backend::kCuda, batch), Sample(Backend::kCpu, batch));
+  // The kernels below leave masks and edits to their caller.
+  for (RowParams& params : batch.params) {
+    params.edit_count = 0;
+    params.first_mask_word = -1;
+  }
+  const Outputs cpu = Sample(Backend::kCpu, batch);
+  for (int32_t blocks = 1; blocks <= sampling::kMaxBlocksPerRow; blocks *= 2) {
+    for (const int32_t candidates : {512, sampling::kMaxCandidates}) {
+      SCOPED_TRACE(::testing::Message() << blocks << " blocks, " << candidates << " candidates");
+      const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
+        absl::Status status = sampling::LaunchDraw(args, {blocks, candidates}, stream);
+        status.Update(sampling::LaunchLogprobs(args, {blocks, candidates}, stream));
+        return status;
+      });
+      ExpectSameBits(batch, gpu, cpu);
+    }
+  }
+}
+
+Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
+  Random random(vocabulary);
+  for (int row = 0; row < rows; ++row) AddRandomRow(batch, vocabulary, random);
+  return batch;
+}
+
+// Small enough for compute-sanitizer.
+TEST(SamplingScale, EveryPlanMatchesTheCpuOnAFewRows) {
+  WARPLINE_NEEDS_GPU();
+  ExpectEveryPlanToMatchTheCpu(RandomBatch({}, 17001, 16));
+  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 16));
+}
+
+TEST(SamplingScale, EveryPlanMatchesTheCpuOnManyRows) {
+  WARPLINE_NEEDS_GPU();
+  ExpectEveryPlanToMatchTheCpu(RandomBatch({}, 50257, 600));
+  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits}, 128256, 300));
+  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 200));
+}
+
+TEST(SamplingScale, OffsetsPassTwoToThe31OnCuda) {
+  WARPLINE_NEEDS_GPU();
+  const size_t bytes = kRows * kVocabulary * sizeof(float);
+  const DeviceMemory input = AllocateDevice(bytes).value();
+  const std::vector<float> ones(kRows, 1);
+  ASSERT_EQ(cudaMemset(input.get(), 0, bytes), cudaSuccess);
+  ASSERT_EQ(cudaMemcpy2D(input.get(), (kVocabulary + 1) * sizeof(float), ones.data(), sizeof(float),
+                         sizeof(float), kRows, cudaMemcpyHostToDevice),
+            cudaSuccess);
+  const std::unique_ptr<CudaSampler> sampler = CudaSampler::Create().value();
+  ExpectRowNumbers(SampleOnGpu(ManyRows(), [&](SampleArgs args, cudaStream_t stream) {
+    args.input = input.get();
+    args.row_stride = args.vocabulary = kVocabulary;
+    return sampler->Run(args, stream);
+  }));
+}
+
+TEST(SamplingScale, TenThousandLaunchesFinishBesideAGemm) {
+  WARPLINE_NEEDS_GPU();
+  constexpr int64_t kSide = 4096;
+  const std::vector<uint16_t> ones(kSide * kSide, FloatToF16(1));
+  const DeviceMemory operand = CopyToDevice(std::as_bytes(std::span(ones)));
+  const DeviceMemory product = CopyToDevice(std::as_bytes(std::span(ones)));
+  const DeviceMemory workspace = AllocateDevice(CudaGemm::kWorkspaceBytes).value();
+  const GemmArgs gemm_args = {.a = operand.get(),
+                              .b = operand.get(),
+                              .c = product.get(),
+                              .m = kSide,
+                              .n = kSide,
+                              .k = kSide,
+                              .c_stride = kSide,
+                              .row_capacity = kSide};
+  const std::unique_ptr<CudaGemm> gemm = CudaGemm::Create({.use_cublas = false}).value();
+  const std::unique_ptr<CudaSampler> sampler = CudaSampler::Create().value();
+  const CudaStream beside = CreateStream().value();
+
+  const Batch batch = RandomBatch({}, kVocabulary, 8);
+  const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
+    absl::Status status;
+    for (int launch = 0; launch < 10000; ++launch) {
+      if (launch % 10 == 0) status.Update(gemm->Run(gemm_args, workspace.get(), beside.get()));
+      status.Update(sampler->Run(args, stream));
+    }
+    return status;
+  });
+  EXPECT_EQ(cudaStreamSynchronize(beside.get()), cudaSuccess);
+  ExpectSameBits(batch, gpu, Sample(Backend::kCpu, batch));
+}
+
+#endif
+
+}  // namespace
+}  // namespace warpline::kernels
