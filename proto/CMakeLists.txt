@@ -18,6 +18,9 @@ function(warpline_proto_library name stem)
 endfunction()
 
 warpline_proto_library(proto warpline/v1/warpline)
+if(WARPLINE_SERVER)
+  warpline_proto_library(inference inference/inference)
+endif()
 warpline_library(codec SOURCES codec.cc
   PUBLIC absl::cord absl::statusor absl::strings protobuf::libprotobuf)
 warpline_library(grpc_bridge SOURCES grpc_bridge.cc PUBLIC absl::cord absl::status gRPC::grpc++)

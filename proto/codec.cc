@@ -60,6 +60,9 @@ class Rewriter {
 
   bool out_of_fields() const { return fields_left_ == 0; }
 
+  // Packed floats, which take no more room once they are parsed.
+  size_t float_bytes() const { return float_bytes_; }
+
   // Recursion is as deep as the schema, in which no message contains itself.
   std::optional<absl::Cord> Rewrite(const absl::Cord& wire, const Descriptor& type) {
     absl::Cord out;
@@ -110,6 +113,7 @@ class Rewriter {
     std::optional<absl::Cord> value = length ? reader.Take(*length) : std::nullopt;
     if (!value || field == nullptr) return value;
     if (field->type() == FieldDescriptor::TYPE_BYTES) return replace_(*std::move(value));
+    if (field->type() == FieldDescriptor::TYPE_FLOAT) float_bytes_ += value->size();
     if (field->type() == FieldDescriptor::TYPE_MESSAGE) {
       return Rewrite(*value, *field->message_type());
     }
@@ -124,6 +128,7 @@ class Rewriter {
 
   absl::FunctionRef<absl::Cord(absl::Cord)> replace_;
   size_t fields_left_;
+  size_t float_bytes_ = 0;
 };
 
 }  // namespace
@@ -150,7 +155,8 @@ absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Mes
   Rewriter rewriter(detach, kMaxFields);
   const Descriptor& type = *message.GetDescriptor();
   const std::optional<absl::Cord> plain = rewriter.Rewrite(wire, type);
-  if (rewriter.out_of_fields() || (plain && plain->size() > kMaxPlainBytes)) {
+  if (rewriter.out_of_fields() ||
+      (plain && plain->size() > kMaxPlainBytes + rewriter.float_bytes())) {
     return absl::InvalidArgumentError(
         absl::StrCat(type.name(), ": apart from tensor data, a message is limited to ",
                      kMaxPlainBytes, " bytes and ", kMaxFields, " fields; send fewer rows a call"));

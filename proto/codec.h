@@ -18,7 +18,7 @@ class Message;
 
 namespace warpline {
 
-// Limits on what is not in `bytes` fields, since protobuf's parser expands it many times over.
+// Limits on what is neither `bytes` nor packed floats, since parsing expands it many times over.
 inline constexpr size_t kMaxPlainBytes = size_t{32} << 20;
 inline constexpr size_t kMaxFields = size_t{1} << 20;
 

@@ -1,0 +1,135 @@
+#include "server/engine/batch_queue.h"
+
+#include <algorithm>
+
+namespace warpline::server {
+namespace {
+
+int64_t RowsThatFit(const RowBytes& row, const RowBytes& room) {
+  const auto fit = [](int64_t each, int64_t all) { return each == 0 ? INT64_MAX : all / each; };
+  return std::max<int64_t>(0, std::min({fit(row.input, room.input), fit(row.output, room.output),
+                                        fit(row.scratch, room.scratch)}));
+}
+
+}  // namespace
+
+BatchQueue::BatchQueue(const QueueOptions& options)
+    : options_(options), bulk_running_(options.devices) {}
+
+void BatchQueue::Push(std::shared_ptr<Job> job) {
+  Group& group = groups_[KeyOf(*job)];
+  group.bytes += BytesLeft(*job);
+  bytes_ += BytesLeft(*job);
+  ++jobs_;
+  job->ticket_ = ++last_ticket_;
+  group.waiting.emplace(last_ticket_, std::move(job));
+}
+
+std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
+                                     std::vector<std::shared_ptr<Job>>& expired) {
+  for (auto it = OldestRunnable(device); it != groups_.end(); it = OldestRunnable(device)) {
+    Batch batch = Fill(it->second, now, expired);
+    if (batch.pieces.empty()) {
+      EraseIfUnused(it);
+      continue;
+    }
+    batch.device = device;
+    ++it->second.running[device];
+    if (it->first.second) ++bulk_running_[device];
+    return batch;
+  }
+  return std::nullopt;
+}
+
+void BatchQueue::Release(const Batch& batch) {
+  const auto it = groups_.find(KeyOf(*batch.pieces.front().job));
+  if (it->first.second) --bulk_running_[batch.device];
+  if (--it->second.running[batch.device] == 0) it->second.running.erase(batch.device);
+  EraseIfUnused(it);
+}
+
+void BatchQueue::Remove(Job& job) {
+  if (job.ticket_ == 0) return;
+  const auto it = groups_.find(KeyOf(job));
+  Take(it->second, job);
+  EraseIfUnused(it);
+}
+
+std::vector<std::shared_ptr<Job>> BatchQueue::RemoveIf(
+    absl::FunctionRef<bool(const Job&)> unwanted) {
+  std::vector<std::shared_ptr<Job>> removed;
+  for (const auto& [key, group] : groups_) {
+    for (const auto& [ticket, job] : group.waiting) {
+      if (unwanted(*job)) removed.push_back(job);
+    }
+  }
+  for (const auto& job : removed) Remove(*job);
+  return removed;
+}
+
+BatchQueue::GroupKey BatchQueue::KeyOf(const Job& job) {
+  return {job.key_, job.rows_ * (job.row_bytes_.input + job.row_bytes_.output) > kBulkBytes};
+}
+
+int64_t BatchQueue::BytesLeft(const Job& job) {
+  return (job.rows_ - job.next_row_) * (job.row_bytes_.input + job.row_bytes_.output);
+}
+
+BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device) {
+  auto oldest = groups_.end();
+  for (auto it = groups_.begin(); it != groups_.end(); ++it) {
+    const auto& [key, bulk] = it->first;
+    const Group& group = it->second;
+    const bool held_back = bulk ? bulk_running_[device] >= std::max(1, options_.lanes - 1)
+                                : options_.merge && key.weights != nullptr &&
+                                      group.running.contains(device) && group.bytes <= kBulkBytes;
+    if (group.waiting.empty() || held_back) continue;
+    if (oldest == groups_.end() ||
+        group.waiting.begin()->first < oldest->second.waiting.begin()->first) {
+      oldest = it;
+    }
+  }
+  return oldest;
+}
+
+Batch BatchQueue::Fill(Group& group, Clock::time_point now,
+                       std::vector<std::shared_ptr<Job>>& expired) {
+  Batch batch;
+  RowBytes room{kLaunchBytes, kLaunchBytes, Buffers::kScratchBytes};
+  while (!group.waiting.empty() && (options_.merge || batch.pieces.empty())) {
+    Job& job = *group.waiting.begin()->second;
+    if (job.deadline_ <= now) {
+      expired.push_back(Take(group, job));
+      continue;
+    }
+    const int64_t left = job.rows_ - job.next_row_;
+    const int64_t fit = RowsThatFit(job.row_bytes_, room);
+    // Only the first job is ever cut, so a job that fits one launch gets exactly one.
+    if (!batch.pieces.empty() && fit < left) break;
+    const int64_t rows = std::min(left, std::max<int64_t>(fit, 1));
+    batch.pieces.push_back({Take(group, job), job.next_row_, rows, batch.rows});
+    batch.rows += rows;
+    job.next_row_ += rows;
+    if (rows < left) {
+      Push(batch.pieces.back().job);
+      break;
+    }
+    room.input -= rows * job.row_bytes_.input;
+    room.output -= rows * job.row_bytes_.output;
+    room.scratch -= rows * job.row_bytes_.scratch;
+  }
+  return batch;
+}
+
+std::shared_ptr<Job> BatchQueue::Take(Group& group, Job& job) {
+  group.bytes -= BytesLeft(job);
+  bytes_ -= BytesLeft(job);
+  --jobs_;
+  return std::move(group.waiting.extract(std::exchange(job.ticket_, 0)).mapped());
+}
+
+void BatchQueue::EraseIfUnused(Groups::iterator group) {
+  if (group->second.waiting.empty() && group->second.running.empty()) groups_.erase(group);
+}
+
+}  // namespace warpline::server

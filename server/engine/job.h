@@ -1,0 +1,99 @@
+#ifndef WARPLINE_SERVER_ENGINE_JOB_H_
+#define WARPLINE_SERVER_ENGINE_JOB_H_
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/backend/backend.h"
+
+namespace warpline::server {
+
+// The most input, and the most output, that a launch takes, unless its first row alone is larger.
+// It keeps a launch short, and its share of a reply under gRPC's default limit of 4 MiB.
+inline constexpr int64_t kLaunchBytes = (int64_t{4} << 20) - 1024;
+
+// Jobs with equal keys are of one class, and can share a launch.
+struct BatchKey {
+  std::string_view operation;     // A literal.
+  const void* weights = nullptr;  // What each launch reads in full, if anything.
+  std::array<int64_t, 3> variant = {};
+
+  auto operator<=>(const BatchKey&) const = default;
+};
+
+// The most that one row needs of each of a lane's buffers.
+struct RowBytes {
+  int64_t input = 0;
+  int64_t output = 0;
+  int64_t scratch = 0;
+};
+
+struct Timing {
+  Clock::duration queue{};
+  Clock::duration copy{};
+  Clock::duration kernel{};
+  int64_t launch_rows = 0;
+};
+
+class Job;
+
+// A range of one job's rows in a launch.
+struct Piece {
+  std::shared_ptr<Job> job;
+  int64_t first = 0;
+  int64_t rows = 0;
+  int64_t launch_row = 0;  // Where the range starts in the launch.
+  absl::Status status;     // Set to fail this job alone.
+};
+
+struct Batch {
+  std::vector<Piece> pieces;
+  int64_t rows = 0;
+  int device = 0;
+};
+
+// Rows of one operation. Several lanes may work on different ranges of a job at once.
+class Job {
+ public:
+  using Done = std::function<void(absl::Status, const Timing&)>;
+
+  Job(const BatchKey& key, int64_t rows, const RowBytes& row_bytes)
+      : key_(key), rows_(rows), row_bytes_(row_bytes) {}
+  virtual ~Job() = default;
+
+  int64_t rows() const { return rows_; }
+
+  // A lane calls these two on the first job of a batch, for the whole batch. Stage fills the input
+  // buffer and says what to run; once that has run, Collect takes the results out.
+  virtual std::vector<Command> Stage(Batch& batch, const Buffers& buffers) = 0;
+  virtual void Collect(Batch& batch, const Buffers& buffers) = 0;
+
+ private:
+  friend class BatchQueue;
+  friend class Engine;
+
+  const BatchKey key_;
+  const int64_t rows_;
+  const RowBytes row_bytes_;
+
+  // The engine's lock guards the rest.
+  Done done_;  // Null once called.
+  Clock::time_point submitted_;
+  Clock::time_point deadline_ = Clock::time_point::max();
+  uint64_t ticket_ = 0;  // Its place in the queue; 0 when it is not waiting.
+  int64_t next_row_ = 0;
+  int running_ = 0;
+  absl::Status status_;
+  int64_t failed_row_ = INT64_MAX;
+  Timing timing_;
+};
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_ENGINE_JOB_H_

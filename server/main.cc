@@ -1,0 +1,35 @@
+#include "server/backend/cpu_backend.h"
+#include "server/backend/gpu_presence.h"
+#include "server/server.h"
+#include "tensor/status_macros.h"
+
+#ifdef WARPLINE_CUDA
+#include "server/backend/cuda_backend.h"
+#endif
+
+namespace warpline::server {
+namespace {
+
+absl::StatusOr<Hardware> Open(const Config& config, const Log& log) {
+  if (config.backend == "cpu" || (config.backend == "auto" && !HasNvidiaGpu())) {
+    if (config.backend == "auto") {
+      log.Write(Log::Level::kWarning, "this machine has no NVIDIA GPU: serving from the CPU");
+    }
+    return Hardware{CreateCpuBackend(config.devices.size())};
+  }
+#ifdef WARPLINE_CUDA
+  WARPLINE_ASSIGN_OR_RETURN(auto backend, CreateCudaBackend({config.devices, !config.no_cublas}));
+  return Hardware{std::move(backend), CreateCpuBackend()};
+#else
+  return absl::FailedPreconditionError(
+      "this server was built without CUDA; rebuild with the CUDA 13 toolkit to use the GPU, or "
+      "pass --backend cpu");
+#endif
+}
+
+}  // namespace
+}  // namespace warpline::server
+
+int main(int argc, char** argv) {
+  return warpline::server::Serve(argc, argv, warpline::server::Open);
+}

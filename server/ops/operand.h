@@ -1,0 +1,64 @@
+// Checks on the tensors of a request, and their one copy into a lane's buffer.
+#ifndef WARPLINE_SERVER_OPS_OPERAND_H_
+#define WARPLINE_SERVER_OPS_OPERAND_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "proto/codec.h"
+#include "server/engine/weight_store.h"
+
+namespace warpline::v1 {
+class Tensor;
+}
+
+namespace warpline::server {
+
+// The most rows, and the most columns, of any tensor in a request.
+inline constexpr int64_t kMaxDimension = int64_t{1} << 20;
+
+inline constexpr DType kFloatTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// "[8, 4096]".
+std::string Dimensions(const Matrix& matrix);
+
+// `dtype` is a wire value, and may be anything. Errors start with `field`.
+absl::StatusOr<DType> CheckDType(absl::string_view field, int dtype,
+                                 absl::Span<const DType> allowed);
+absl::StatusOr<Matrix> CheckMatrix(absl::string_view field, DType dtype,
+                                   absl::Span<const int64_t> shape);
+
+// A tensor, or a run of its elements, still in gRPC's slices.
+struct Operand : Matrix {
+  absl::string_view field;  // A literal, for errors.
+  absl::Cord data;
+  int64_t first_element = 0;  // Where `data` starts in the tensor.
+  uint64_t first_row = 0;     // Added to row numbers in errors.
+
+  // Copies elements of `data` to `out`. `as` is `dtype`, or the half type to round f32 to, which
+  // fails for a finite value that does not fit.
+  absl::Status CopyElements(int64_t first, int64_t count, DType as, std::byte* out) const;
+  absl::Status CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const {
+    return CopyElements(first * columns, count * columns, as, out);
+  }
+};
+
+absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,
+                                     const Attachments& attachments,
+                                     absl::Span<const DType> allowed = kFloatTypes);
+
+// The half type in which `a` times the transpose of `b` is computed, if they can be multiplied.
+absl::StatusOr<DType> CheckProduct(const Operand& a, absl::string_view b_field, const Matrix& b);
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_OPS_OPERAND_H_

@@ -1,0 +1,69 @@
+#ifndef WARPLINE_SERVER_RPC_CALL_H_
+#define WARPLINE_SERVER_RPC_CALL_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "server/backend/backend.h"
+
+namespace warpline::server {
+
+// What the handlers know of one gRPC call. Whatever its method's kind, a call is a stream of raw
+// messages in each direction.
+//
+// Everything that happens to a call runs as a task, one task at a time, on whichever thread posts
+// while none is running. So a handler needs no lock, and a reply costs no hand-off between
+// threads. All methods but Post are for those tasks alone.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  // Memory that counts against the call's window until the last copy goes, inside a task.
+  using Hold = std::shared_ptr<const void>;
+
+  struct Info {
+    std::string connection;
+    std::string request_id;   // The caller's, or one of ours.
+    std::string traceparent;  // The caller's.
+    Clock::time_point deadline;
+  };
+
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+
+    // Whether to read on after the first message.
+    virtual bool streams_input() const = 0;
+
+    virtual void OnMessage(const absl::Cord& message) = 0;
+    virtual void OnEndOfInput() = 0;
+    // The call is over, perhaps early. Nothing more can be sent.
+    virtual void OnClosed() = 0;
+    // The server is stopping.
+    virtual void OnDrain() = 0;
+    // Now and then, for timeouts.
+    virtual void OnTick(Clock::time_point now) = 0;
+  };
+
+  virtual ~Call() = default;
+
+  virtual const Info& info() const = 0;
+  virtual void Post(std::function<void()> task) = 0;
+
+  // `also` is kept as long as the hold.
+  virtual Hold Charge(int64_t bytes, std::shared_ptr<const void> also) = 0;
+
+  // Sends the initial metadata at once. Only before the first Send.
+  virtual void Greet(const std::string& key, const std::string& value) = 0;
+
+  // Keeps `hold` until the message has been written.
+  virtual void Send(absl::Cord message, Hold hold) = 0;
+
+  // Ends the call after what has been sent. Later sends and finishes do nothing.
+  virtual void Finish(absl::Status status) = 0;
+};
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_RPC_CALL_H_

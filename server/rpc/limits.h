@@ -1,0 +1,32 @@
+#ifndef WARPLINE_SERVER_RPC_LIMITS_H_
+#define WARPLINE_SERVER_RPC_LIMITS_H_
+
+#include <chrono>
+#include <cstdint>
+
+namespace warpline::server {
+
+using Seconds = std::chrono::duration<double>;
+
+// Each member is the flag of the same name. docs/operations.md explains them.
+struct Limits {
+  int64_t max_message_bytes = int64_t{256} << 20;
+  int64_t max_admitted_bytes = int64_t{2} << 30;
+  int64_t max_weights_bytes = int64_t{8} << 30;
+  int64_t max_connections = 1024;
+  int64_t max_streams = 2048;
+  int64_t max_receiving = 16;
+  Seconds stall_timeout{30};
+  Seconds idle_timeout{600};
+};
+
+// A call stops reading while its requests and unsent replies add up to this.
+inline constexpr int64_t kStreamWindowBytes = int64_t{64} << 20;
+
+// What a request counts for beyond its tensors: its bookkeeping, and the rest of the read buffer
+// that its slices keep alive.
+inline constexpr int64_t kRequestOverheadBytes = int64_t{16} << 10;
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_RPC_LIMITS_H_

@@ -1,0 +1,167 @@
+#include "server/rpc/listener.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/security/tls_credentials_options.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "server/backend/cpu_backend.h"
+#include "server/rpc/control_services.h"
+#include "server/rpc/dispatcher.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::server {
+namespace {
+
+constexpr int kStreamsPerConnection = 256;
+constexpr int kControlThreads = 64;
+
+int Milliseconds(Seconds time) { return static_cast<int>(time.count() * 1000); }
+
+// gRPC itself would start with files that it cannot use, and fail every handshake.
+absl::Status CheckTlsFiles(const TlsFiles& files) {
+  const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> tls(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
+  const auto failure = [](const char* flag, const std::string& path) {
+    char reason[256];
+    ERR_error_string_n(ERR_get_error(), reason, sizeof(reason));
+    return absl::InvalidArgumentError(absl::StrCat(flag, ": cannot use ", path, ": ", reason));
+  };
+  if (SSL_CTX_use_certificate_chain_file(tls.get(), files.cert.c_str()) != 1) {
+    return failure("--tls-cert", files.cert);
+  }
+  if (SSL_CTX_use_PrivateKey_file(tls.get(), files.key.c_str(), SSL_FILETYPE_PEM) != 1 ||
+      SSL_CTX_check_private_key(tls.get()) != 1) {
+    return failure("--tls-key", files.key);
+  }
+  if (!files.client_ca.empty() &&
+      SSL_CTX_load_verify_file(tls.get(), files.client_ca.c_str()) != 1) {
+    return failure("--tls-client-ca", files.client_ca);
+  }
+  return absl::OkStatus();
+}
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files) {
+  if (files.cert.empty()) return grpc::InsecureServerCredentials();
+  grpc::experimental::TlsServerCredentialsOptions options(
+      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+          files.key, files.cert, files.client_ca, /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (!files.client_ca.empty()) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(options);
+}
+
+void SetTransportOptions(const Config& config, grpc::ServerBuilder& builder) {
+  const Limits& limits = config.limits;
+  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_message_bytes));
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(limits.idle_timeout));
+  if (config.max_connection_age.count() > 0) {
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                               Milliseconds(config.max_connection_age));
+  }
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+  // A few kilobytes could inflate to gigabytes before any limit saw them.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Past this, gRPC drops connections. It stops what the other limits cannot see, such as a
+  // message that never ends.
+  grpc::ResourceQuota quota;
+  quota.Resize(limits.max_admitted_bytes + limits.max_receiving * limits.max_message_bytes);
+  quota.SetMaxThreads(kControlThreads);
+  builder.SetResourceQuota(quota);
+}
+
+class GrpcListener : public Listener {
+ public:
+  explicit GrpcListener(Services& services)
+      : services_(services),
+        native_(CreateNativeService(services)),
+        inference_(CreateInferenceService(services)) {}
+
+  ~GrpcListener() override {
+    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
+  }
+
+  absl::Status Open(const Config& config, const Address& address) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    int port = 0;
+    builder.AddListeningPort(address.Text(), Credentials(config.tls), &port);
+    SetTransportOptions(config, builder);
+    builder.RegisterService(native_.get());
+    builder.RegisterService(inference_.get());
+    dispatcher_ = std::make_unique<Dispatcher>(services_, builder);
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return absl::UnavailableError(
+          absl::StrCat("--listen: cannot listen on ", address.Text(), "; is it already in use?"));
+    }
+    address_ = address.Text(port);
+    for (const char* name : {"warpline.v1.WarplineService", "inference.GRPCInferenceService"}) {
+      server_->GetHealthCheckService()->SetServingStatus(name, true);
+    }
+    dispatcher_->Start(config.rpc_threads > 0 ? config.rpc_threads
+                                              : std::clamp(UsableCores() / 2, 2, 16));
+    return absl::OkStatus();
+  }
+
+  std::string address() const override { return address_; }
+  int64_t connections() const override { return dispatcher_->connections(); }
+  int64_t streams() const override { return dispatcher_->streams(); }
+
+  void ReportNotServing() override {
+    services_.ready = false;
+    server_->GetHealthCheckService()->Shutdown();
+  }
+
+  void Drain(Seconds grace) override {
+    services_.draining = true;
+    dispatcher_->Drain();
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      std::chrono::milliseconds(Milliseconds(grace)));
+  }
+
+ private:
+  Services& services_;
+  const std::unique_ptr<grpc::Service> native_;
+  const std::unique_ptr<grpc::Service> inference_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Dispatcher> dispatcher_;
+  std::string address_;
+};
+
+}  // namespace
+
+absl::StatusOr<Address> CheckListenFlags(const Config& config) {
+  WARPLINE_ASSIGN_OR_RETURN(Address address, ResolveAddress("--listen", config.listen));
+  if (!address.local && config.tls.client_ca.empty() && !config.insecure) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--listen: other machines can reach ", config.listen,
+        ", so it needs mutual TLS (--tls-cert, --tls-key and --tls-client-ca) or --insecure"));
+  }
+  if (!config.tls.cert.empty()) WARPLINE_RETURN_IF_ERROR(CheckTlsFiles(config.tls));
+  return address;
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const Config& config,
+                                                          const Address& address,
+                                                          Services& services) {
+  auto listener = std::make_unique<GrpcListener>(services);
+  WARPLINE_RETURN_IF_ERROR(listener->Open(config, address));
+  return listener;
+}
+
+}  // namespace warpline::server

@@ -1,0 +1,39 @@
+#ifndef WARPLINE_SERVER_RPC_LISTENER_H_
+#define WARPLINE_SERVER_RPC_LISTENER_H_
+
+#include <memory>
+#include <string>
+
+#include "server/config.h"
+#include "server/rpc/address.h"
+#include "server/rpc/services.h"
+
+namespace warpline::server {
+
+// Refuses an address that strangers could reach without mutual TLS, and TLS files that cannot work.
+absl::StatusOr<Address> CheckListenFlags(const Config& config);
+
+// The gRPC port, with both protocols, health and reflection. For one thread.
+class Listener {
+ public:
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(const Config& config,
+                                                         const Address& address,
+                                                         Services& services);
+
+  // Cancels what is left, and waits for the engine to answer its jobs.
+  virtual ~Listener() = default;
+
+  virtual std::string address() const = 0;
+
+  // These three are thread-safe.
+  virtual int64_t connections() const = 0;
+  virtual int64_t streams() const = 0;
+  virtual void ReportNotServing() = 0;
+
+  // Takes no more calls, gives those in progress `grace` to finish, and cancels the rest.
+  virtual void Drain(Seconds grace) = 0;
+};
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_RPC_LISTENER_H_

@@ -1,0 +1,70 @@
+#include "proto/grpc_bridge.h"
+#include "server/ops/upload.h"
+#include "server/rpc/control_services.h"
+#include "server/rpc/grpc_call.h"
+#include "warpline/v1/warpline.grpc.pb.h"
+
+namespace warpline::server {
+namespace {
+
+using Api = v1::WarplineService;
+
+class NativeService
+    : public Api::WithGenericMethod_Sample<Api::WithGenericMethod_Gemm<
+          Api::WithGenericMethod_Run<Api::WithGenericMethod_PutTensor<Api::Service>>>> {
+ public:
+  explicit NativeService(Services& services) : services_(services) {}
+
+  grpc::Status ListTensors(grpc::ServerContext* context, const v1::ListTensorsRequest* /*request*/,
+                           v1::ListTensorsResponse* response) override {
+    for (const StoredWeights& stored : services_.catalog.store().List()) {
+      Describe(stored, *response->add_tensors());
+    }
+    return Record(*context, {Operation::kList});
+  }
+
+  grpc::Status DeleteTensor(grpc::ServerContext* context, const v1::DeleteTensorRequest* request,
+                            v1::DeleteTensorResponse* /*response*/) override {
+    return Record(*context, {Operation::kDelete, services_.catalog.store().Delete(request->id())});
+  }
+
+  grpc::Status GetServerInfo(grpc::ServerContext* context,
+                             const v1::GetServerInfoRequest* /*request*/,
+                             v1::GetServerInfoResponse* response) override {
+    response->set_version(WARPLINE_VERSION);
+    response->set_backend(services_.backend.name());
+    response->set_weights_bytes(services_.catalog.store().used());
+    response->set_replica(services_.replica);
+    for (const DeviceInfo& device : services_.backend.devices()) {
+      v1::DeviceInfo& info = *response->add_devices();
+      info.set_name(device.name);
+      info.set_compute_capability(device.compute_capability);
+      info.set_memory_bytes(device.memory_bytes);
+      info.set_lanes(services_.lanes);
+    }
+    v1::ServerLimits& limits = *response->mutable_limits();
+    limits.set_max_message_bytes(services_.limits.max_message_bytes);
+    limits.set_max_rows(kMaxDimension);
+    limits.set_max_columns(kMaxDimension);
+    limits.set_max_request_bytes(services_.admitted.largest());
+    limits.set_max_weights_bytes(services_.limits.max_weights_bytes);
+    limits.set_stream_window_bytes(kStreamWindowBytes);
+    return Record(*context, {Operation::kInfo});
+  }
+
+ private:
+  grpc::Status Record(const grpc::ServerContext& context, const Outcome& outcome) const {
+    services_.Record(DescribeCall(context), outcome);
+    return ToGrpcStatus(outcome.status);
+  }
+
+  Services& services_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> CreateNativeService(Services& services) {
+  return std::make_unique<NativeService>(services);
+}
+
+}  // namespace warpline::server

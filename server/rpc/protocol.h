@@ -1,0 +1,52 @@
+#ifndef WARPLINE_SERVER_RPC_PROTOCOL_H_
+#define WARPLINE_SERVER_RPC_PROTOCOL_H_
+
+#include <memory>
+#include <string>
+
+#include "server/engine/weight_store.h"
+#include "server/ops/op.h"
+#include "server/rpc/call.h"
+
+namespace warpline::server {
+
+struct Request {
+  v1::RunRequest message;
+  Attachments attachments;
+  std::string label;    // What the caller knows it by, for the log.
+  absl::Status status;  // Set to fail this request alone.
+};
+
+// Translates one call's messages to and from those of the Run stream.
+class Protocol {
+ public:
+  enum class Flow {
+    kOneRequest,
+    kOneUpload,  // Complete only when the input ends.
+    kManyRequests,
+  };
+
+  virtual ~Protocol() = default;
+
+  virtual Flow flow() const = 0;
+
+  // An error ends the call.
+  virtual absl::StatusOr<Request> Translate(const absl::Cord& message) = 0;
+
+  // Unless the flow is kManyRequests, the last reply also finishes the call.
+  virtual void Answer(Reply reply, Call::Hold hold, Call& call) = 0;
+};
+
+// The reply's error, or OK.
+inline absl::Status StatusOf(const Reply& reply) {
+  const v1::Error& error = reply.message.error();
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
+// Each is null for a method that is not its own.
+std::unique_ptr<Protocol> NativeProtocol(const std::string& method);
+std::unique_ptr<Protocol> InferenceProtocol(const std::string& method, const WeightStore& store);
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_RPC_PROTOCOL_H_

@@ -1,0 +1,47 @@
+#ifndef WARPLINE_SERVER_RPC_SERVICES_H_
+#define WARPLINE_SERVER_RPC_SERVICES_H_
+
+#include <atomic>
+#include <optional>
+#include <string>
+
+#include "server/engine/budget.h"
+#include "server/engine/engine.h"
+#include "server/observe/log.h"
+#include "server/observe/metrics.h"
+#include "server/ops/catalog.h"
+#include "server/rpc/call.h"
+#include "server/rpc/limits.h"
+
+namespace warpline::server {
+
+// How a request ended.
+struct Outcome {
+  Operation operation = Operation::kOther;
+  absl::Status status;
+  std::string tag;  // Tells the requests of one call apart.
+  std::optional<Timing> timing;
+  Clock::duration total{};
+};
+
+// What every call shares. All of it is thread-safe, and outlives the calls.
+struct Services {
+  const Limits& limits;
+  const Backend& backend;
+  const int lanes;  // On each device.
+  Engine& engine;
+  Catalog& catalog;
+  Budget& admitted;
+  Metrics& metrics;
+  const Log& log;
+  const std::string replica;
+  std::atomic<bool> ready = true;
+  std::atomic<bool> draining = false;
+
+  // Counts and logs a request.
+  void Record(const Call::Info& call, const Outcome& outcome) const;
+};
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_RPC_SERVICES_H_

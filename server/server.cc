@@ -1,0 +1,213 @@
+#include "server/server.h"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "server/backend/self_check.h"
+#include "server/observe/admin_server.h"
+#include "server/ops/preload.h"
+#include "server/ops/random.h"
+#include "server/rpc/listener.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::server {
+namespace {
+
+using Streams = std::vector<std::vector<std::unique_ptr<Stream>>>;
+
+// Long enough for the errors of pending calls to leave.
+constexpr Seconds kFatalGrace(1);
+// For launches that are under way when the drain ends.
+constexpr Seconds kLaunchGrace(2);
+
+absl::Status Annotate(absl::string_view context, const absl::Status& status) {
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
+  Streams streams(hardware.backend->devices().size());
+  for (int device = 0; device < std::ssize(streams); ++device) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      WARPLINE_ASSIGN_OR_RETURN(streams[device].emplace_back(),
+                                hardware.backend->CreateStream(device));
+    }
+    if (hardware.reference == nullptr) continue;
+    WARPLINE_ASSIGN_OR_RETURN(const auto reference, hardware.reference->CreateStream(0));
+    WARPLINE_RETURN_IF_ERROR(Annotate(absl::StrCat("device ", device, " failed its self-check"),
+                                      CheckKernels(*streams[device].front(), *reference)));
+  }
+  return streams;
+}
+
+absl::StatusOr<std::unique_ptr<WeightStore>> OpenStore(Backend& backend, int64_t capacity) {
+  std::vector<std::shared_ptr<std::byte>> memory;
+  for (int device = 0; device < std::ssize(backend.devices()); ++device) {
+    auto block = backend.Allocate(device, capacity);
+    WARPLINE_RETURN_IF_ERROR(Annotate(
+        absl::StrCat("cannot reserve --max-weights-bytes (", capacity, ")"), block.status()));
+    memory.push_back(*std::move(block));
+  }
+  return std::make_unique<WeightStore>(std::move(memory), capacity);
+}
+
+// Members are in the order in which they depend on each other.
+class Server {
+ public:
+  Server(const Config& config, const Log& log)
+      : config_(config),
+        log_(log),
+        admitted_(config.limits.max_admitted_bytes, "--max-admitted-bytes", "bytes") {}
+
+  absl::Status Start(const OpenHardware& open_hardware) {
+    WARPLINE_ASSIGN_OR_RETURN(const Address address, CheckListenFlags(config_));
+    WARPLINE_ASSIGN_OR_RETURN(Hardware hardware, open_hardware(config_, log_));
+    WARPLINE_RETURN_IF_ERROR(StartEngine(std::move(hardware)));
+    for (const auto& [name, file] : config_.preload) {
+      const absl::StatusOr<StoredWeights> stored = Preload(name, file, *store_, *engine_);
+      WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, stored.status()));
+      log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->id}});
+    }
+    services_.reset(new Services{config_.limits, *backend_, config_.lanes, *engine_, *catalog_,
+                                 admitted_, *metrics_, log_, RandomId()});
+    WARPLINE_ASSIGN_OR_RETURN(listener_, Listener::Start(config_, address, *services_));
+    if (!config_.admin_listen.empty()) WARPLINE_RETURN_IF_ERROR(StartAdmin());
+    log_.Write(Log::Level::kInfo, "ready",
+               {{"address", listener_->address()},
+                {"version", WARPLINE_VERSION},
+                {"backend", backend_->name()},
+                {"device", backend_->devices().front().name},
+                {"devices", std::ssize(backend_->devices())}});
+    std::printf("listening on %s\n", listener_->address().c_str());
+    std::fflush(stdout);
+    return absl::OkStatus();
+  }
+
+  // Returns whether the lanes are all idle, so that the server can be destroyed.
+  bool Stop() {
+    listener_->ReportNotServing();
+    if (!failed_) {
+      log_.Write(Log::Level::kInfo, "draining");
+      std::this_thread::sleep_for(config_.drain_delay);
+    }
+    listener_->Drain(failed_ ? kFatalGrace : config_.drain_timeout);
+    const Clock::time_point start = Clock::now();
+    while (!failed_ && engine_->stats().busy_lanes > 0 && Clock::now() - start < kLaunchGrace) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    return !failed_ && engine_->stats().busy_lanes == 0;
+  }
+
+  bool failed() const { return failed_; }
+
+ private:
+  absl::Status StartEngine(Hardware hardware) {
+    absl::StatusOr<Streams> streams = OpenStreams(hardware, config_.lanes);
+    backend_ = std::move(hardware.backend);
+    WARPLINE_RETURN_IF_ERROR(streams.status());
+    WARPLINE_ASSIGN_OR_RETURN(store_, OpenStore(*backend_, config_.limits.max_weights_bytes));
+    catalog_ = std::make_unique<Catalog>(*store_);
+    metrics_ = std::make_unique<Metrics>(streams->size());
+    const EngineOptions options{
+        .merge = !config_.no_merge,
+        // On the CPU, a polling lane would take a core from the kernels.
+        .spin = std::chrono::milliseconds(backend_->name() == "cpu" ? 0 : 1),
+        .lane_timeout = std::chrono::duration_cast<Clock::duration>(config_.lane_timeout),
+        .on_launch = [this](int device, int64_t rows) { metrics_->CountLaunch(device, rows); },
+        .on_fatal =
+            [this](const absl::Status& status) {
+              log_.Write(Log::Level::kError, "fatal", {{"error", std::string(status.message())}});
+              failed_ = true;
+              kill(getpid(), SIGTERM);  // Wakes the main thread.
+            }};
+    engine_ = std::make_unique<Engine>(*std::move(streams), options);
+    return absl::OkStatus();
+  }
+
+  absl::Status StartAdmin() {
+    using Page = AdminServer::Page;
+    const auto probe = [](bool ok) { return Page{ok, ok ? "ok\n" : "not serving\n"}; };
+    WARPLINE_ASSIGN_OR_RETURN(const Address address,
+                              ResolveAddress("--admin-listen", config_.admin_listen));
+    WARPLINE_ASSIGN_OR_RETURN(
+        admin_, AdminServer::Start(
+                    address.Text(),
+                    {{"/healthz", [=, this] { return probe(!failed_); }},
+                     {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
+                     {"/metrics", [this] { return Page{true, metrics_->Render(Gauges())}; }}}));
+    std::printf("admin on %s\n", address.Text(admin_->port()).c_str());
+    return absl::OkStatus();
+  }
+
+  std::vector<Gauge> Gauges() const {
+    const EngineStats engine = engine_->stats();
+    const MemoryUse memory = backend_->memory();
+    return {
+        {"warpline_queue_jobs", "Jobs waiting for a lane.", engine.queued_jobs},
+        {"warpline_queue_bytes", "Input and output of waiting rows.", engine.queued_bytes},
+        {"warpline_busy_lanes", "Lanes with a launch under way.", engine.busy_lanes},
+        {"warpline_lanes", "Lanes on all devices.",
+         config_.lanes * std::ssize(backend_->devices())},
+        {"warpline_admitted_bytes", "Reserved by requests in progress.", admitted_.used()},
+        {"warpline_admitted_limit_bytes", "--max-admitted-bytes.",
+         config_.limits.max_admitted_bytes},
+        {"warpline_weights_bytes", "In use in the store, on each device.", store_->used()},
+        {"warpline_weights_limit_bytes", "--max-weights-bytes.", store_->capacity()},
+        {"warpline_pinned_memory_bytes", "Pinned host memory of the lanes.", memory.pinned_bytes},
+        {"warpline_device_memory_bytes", "Device memory of lanes and store.", memory.device_bytes},
+        {"warpline_connections", "Connections with calls open.", listener_->connections()},
+        {"warpline_streams", "Open calls that carry tensors.", listener_->streams()},
+    };
+  }
+
+  const Config& config_;
+  const Log& log_;
+  std::atomic<bool> failed_ = false;
+  Budget admitted_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<WeightStore> store_;
+  std::unique_ptr<Catalog> catalog_;
+  std::unique_ptr<Metrics> metrics_;
+  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Services> services_;
+  std::unique_ptr<Listener> listener_;
+  std::unique_ptr<AdminServer> admin_;
+};
+
+}  // namespace
+
+int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware) {
+  const std::variant<Config, int> flags = ParseFlags(argc, argv);
+  if (const int* code = std::get_if<int>(&flags)) return *code;
+  const auto& config = std::get<Config>(flags);
+  const Log log(config.log_level, config.log_format);
+
+  // Debian's Abseil checks the order of every lock that gRPC takes, unless told not to.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  std::signal(SIGPIPE, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+
+  Server server(config, log);
+  if (const absl::Status status = server.Start(open_hardware); !status.ok()) {
+    log.Write(Log::Level::kError, "cannot start", {{"error", std::string(status.message())}});
+    if (server.failed()) std::_Exit(1);
+    return 1;
+  }
+  int signal = 0;
+  sigwait(&signals, &signal);
+  const bool idle = server.Stop();
+  log.Write(Log::Level::kInfo, "stopped");
+  // A lane that is stuck in the driver can be neither joined nor freed.
+  if (!idle) std::_Exit(server.failed() ? 1 : 0);
+  return 0;
+}
+
+}  // namespace warpline::server

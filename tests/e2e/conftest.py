@@ -1,0 +1,63 @@
+"""Fixtures that run the built programs as a user would."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT, Certificates, Server, backend
+
+
+@pytest.fixture(scope="session")
+def bin_dir():
+    return Path(os.environ.get("WARPLINE_BIN", ROOT / "build/bin")).resolve()
+
+
+def server_starter(bin_dir, logs):
+    started = []
+
+    def start(*flags, program="warpline-server", env=None):
+        """Starts a server on free loopback ports, unless `flags` choose others."""
+        defaults = {"--listen": "127.0.0.1:0", "--admin-listen": "127.0.0.1:0"}
+        defaults["--backend"] = backend()
+        command = [bin_dir / program, *map(str, flags)]
+        for flag, value in defaults.items():
+            if flag not in flags:
+                command += [flag, value]
+        started.append(Server(command, logs / f"server-{len(started)}.log", env))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def start_server(bin_dir, tmp_path_factory):
+    yield from server_starter(bin_dir, tmp_path_factory.mktemp("logs"))
+
+
+@pytest.fixture(scope="session")
+def start_shared_server(bin_dir, tmp_path_factory):
+    yield from server_starter(bin_dir, tmp_path_factory.mktemp("logs"))
+
+
+@pytest.fixture(scope="session")
+def server(start_shared_server):
+    return start_shared_server()
+
+
+@pytest.fixture
+def cli(bin_dir, server):
+    def run(*args, **options):
+        """Runs `warpline` against the shared server, unless given --target."""
+        options.setdefault("env", {**os.environ, "WARPLINE_TARGET": server.target})
+        command = [bin_dir / "warpline", *map(str, args)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))

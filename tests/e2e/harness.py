@@ -1,0 +1,120 @@
+"""Server processes and certificates for the tests."""
+
+import os
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def backend():
+    return "cuda" if "WARPLINE_REQUIRE_GPU" in os.environ else "cpu"
+
+
+def wait_until(condition, seconds=30):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+class StartError(Exception):
+    """The server exited before it was ready. The message is its log."""
+
+
+class Server:
+    def __init__(self, command, log_path, env=None):
+        self._log_path = log_path
+        with open(log_path, "w") as log:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env={**os.environ, **(env or {})},
+            )
+        self.pid = self.process.pid
+        for line in self.process.stdout:
+            if line.startswith("admin on "):
+                self.admin = line.split()[-1]
+            if line.startswith("listening on "):
+                self.target = line.split()[-1]
+                return
+        assert self.process.wait() != 0
+        raise StartError(self.log())
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def get(self, path):
+        """The status and text of an admin page."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(f"http://{self.admin}{path}", timeout=30) as page:
+                return page.status, page.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have this name and these labels."""
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        values = [
+            float(line.rsplit(" ", 1)[1])
+            for line in self.get("/metrics")[1].splitlines()
+            if line.startswith((name + " ", name + "{")) and all(one in line for one in wanted)
+        ]
+        assert values, f"no series {name} {labels}"
+        return sum(values)
+
+    def memory(self, field="VmRSS"):
+        """Resident bytes now, or with VmHWM at their peak."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split(field + ":")[1].split()[0]) * 1024
+
+    def stop(self):
+        """Sends SIGTERM and returns the exit code."""
+        self.process.terminate()
+        return self.process.wait(timeout=60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        """Stops the server if the test has not, and expects a clean exit."""
+        try:
+            assert self.process.poll() is not None or self.stop() == 0, self.log()
+        finally:
+            self.kill()
+            self.process.stdin.close()
+            self.process.stdout.close()
+
+
+class Certificates:
+    """A new authority in `folder`, with a server certificate for loopback and a client's."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        self.ca, ca_key = self._issue(folder, "ca")
+        signed = ["-CA", self.ca, "-CAkey", ca_key, "-addext", "basicConstraints=CA:FALSE"]
+        names = ["-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+        self.server_cert, self.server_key = self._issue(folder, "server", *signed, *names)
+        self.client_cert, self.client_key = self._issue(folder, "client", *signed)
+        self.server_flags = ["--tls-cert", self.server_cert, "--tls-key", self.server_key]
+        self.server_flags += ["--tls-client-ca", self.ca]
+
+    @staticmethod
+    def _issue(folder, name, *options):
+        cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-nodes", "-days", "2"]
+        command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-subj", f"/CN={name}"]
+        subprocess.run(
+            [*command, "-out", cert, "-keyout", key, *options], check=True, capture_output=True
+        )
+        return cert, key
