@@ -18,7 +18,7 @@ absl::StatusOr<std::string> CheckDraws(const MatrixView& probs, const std::vecto
                                        const std::vector<std::vector<int64_t>>& draws);
 
 // All three are f16. A full product would take minutes, so the first and last rows and 16 elements
-// of every other row are compared one by one, and each row as a whole through a random signed sum.
+// of each row between are compared one by one, and each row as a whole through a random signed sum.
 absl::StatusOr<std::string> CheckGemm(const MatrixView& a, const MatrixView& b,
                                       const MatrixView& c);
 

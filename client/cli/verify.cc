@@ -22,8 +22,8 @@ Time is for a second call, with B already on the server. Large calls travel as p
 wire, queue, copy and kernel are sums over the pieces.
 Sampling: each token is in its row's top k by a local sort, the draws follow the probabilities,
 and the seed repeats them, for a row alone too.
-GEMM: against float64, the first and last rows and 16 elements of every other row are within 0.01,
-and a signed sum over each whole row is within rounding. The first row has the same bits at each M.
+GEMM: the first and last rows, and 16 elements of each row between, are within 0.01 of float64.
+A signed sum over each whole row is within rounding, and row 0 has the same bits at each M.
 )";
 
 class Verifier {
