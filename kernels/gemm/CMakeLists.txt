@@ -5,8 +5,6 @@ target_compile_definitions(warpline_gemm_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3)")
 
 if(WARPLINE_CUDA)
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   warpline_library(gemm_cuda
     SOURCES cuda.cc mma/gemm.cc mma/kernel.cu mma/tiling.cc plan/cache.cc plan/cublas.cc
             plan/looped_memory.cc plan/planner.cc plan/trial_kernels.cu plan/trials.cc

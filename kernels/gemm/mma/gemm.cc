@@ -87,7 +87,7 @@ absl::StatusOr<OperandMap> MmaGemm::Map(const void* operand, int64_t rows, int64
   WARPLINE_RETURN_IF_ERROR(encode_(
       &result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(operand), shape, &row_bytes,
       box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return result;
 }
 

@@ -95,33 +95,41 @@ __device__ void Store(const Params& p, int row, int column, float2 pair) {
   }
 }
 
-// Adds one slab's product to a warp's sums. The warp's rows of A start at `a`, and of B at `b`.
-template <DType kOperand, int kDown, int kAcross>
-__device__ void MultiplySlab(uint32_t a, uint32_t b, float4 (&sums)[kDown][kAcross]) {
-  const int lane = threadIdx.x;
-#pragma unroll
-  for (int piece = 0; piece < 8; piece += 4) {
-    uint4 right[kAcross];
+// A warp's operands for 32 values of K, which is two mma steps.
+template <int kDown, int kAcross>
+struct Fragments {
+  uint4 left[2][kDown];
+  uint4 right[kAcross];
+
+  // From a slab in which the warp's rows of A start at `a`, and those of B at `b`.
+  __device__ void Load(uint32_t a, uint32_t b, int first_piece) {
+    const int lane = threadIdx.x;
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
       right[j] =
-          ptx::LoadMatrices(b + Swizzled(lane % 8, piece + lane / 8) + 8 * j * kSlabRowBytes);
+          ptx::LoadMatrices(b + Swizzled(lane % 8, first_piece + lane / 8) + j * 8 * kSlabRowBytes);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 2 * kDown; ++i) {
+      const int piece = first_piece + i / kDown * 2 + lane / 16;
+      left[i / kDown][i % kDown] =
+          ptx::LoadMatrices(a + Swizzled(lane % 16, piece) + i % kDown * 16 * kSlabRowBytes);
+    }
+  }
+
+  template <DType kOperand>
+  __device__ void AddTo(float4 (&sums)[kDown][kAcross]) const {
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) {
-        const uint4 left = ptx::LoadMatrices(a + Swizzled(lane % 16, piece + 2 * half + lane / 16) +
-                                             16 * i * kSlabRowBytes);
+    for (int step = 0; step < 2; ++step) {
 #pragma unroll
-        for (int j = 0; j < kAcross; ++j) {
-          ptx::MultiplyAdd<kOperand>(sums[i][j], left, half == 0 ? right[j].x : right[j].z,
-                                     half == 0 ? right[j].y : right[j].w);
-        }
+      for (int i = 0; i < kDown * kAcross; ++i) {
+        const uint4 b = right[i % kAcross];
+        ptx::MultiplyAdd<kOperand>(sums[i / kAcross][i % kAcross], left[step][i / kAcross],
+                                   step == 0 ? b.x : b.z, step == 0 ? b.y : b.w);
       }
     }
   }
-}
+};
 
 // threadIdx.x is the lane and threadIdx.y the warp.
 template <DType kOperand, int kWarpRows, int kWarpColumns, int kSlabs>
@@ -174,11 +182,17 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
     float4 sums[kDown][kAcross] = {};
     for (const int end = min(p.steps, step + p.steps_per_chunk); step < end; ++step) {
       ptx::Wait(ring.full(), ring.parity());
+      // Small tiles wait on each mma in turn, so their loads run ahead of that chain.
+      constexpr int kAhead = kDown * kAcross <= 4 ? 2 : 0;
+      Fragments<kDown, kAcross> fragments[2 * kSlabs];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint32_t from = ring.slabs() + slab * slab_bytes;
-        MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
-                               sums);
+      for (int i = 0; i < 2 * kSlabs + kAhead; ++i) {
+        const uint32_t slab = ring.slabs() + i / 2 * slab_bytes;
+        if (i < 2 * kSlabs) {
+          fragments[i].Load(slab + row * kSlabRowBytes, slab + a_bytes + column * kSlabRowBytes,
+                            i % 2 * 4);
+        }
+        if (i >= kAhead) fragments[i - kAhead].template AddTo<kOperand>(sums);
       }
       __syncwarp();
       if (lane == 0) ptx::Arrive(ring.free());

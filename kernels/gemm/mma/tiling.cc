@@ -1,27 +1,39 @@
 #include "kernels/gemm/mma/tiling.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "kernels/gemm/arithmetic.h"
 
 namespace warpline::kernels {
 
-Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits) {
-  const int64_t share = DivideUp(n, limits.multiprocessors);
-  Tiling tiling{};
-  int budget = limits.shared_bytes;
-  if (m <= 16 && share <= 64) {
-    tiling = {0, 1, static_cast<int>(DivideUp(share, 8))};
-  } else if (m <= 16) {
-    tiling = {1, 1, 4};
-    budget /= 2;
-  } else if (m <= 64) {
-    tiling = {2, static_cast<int>(DivideUp(m, 32)),
-              static_cast<int>(std::min<int64_t>(4, DivideUp(share, 16)))};
-  } else {
-    tiling = {3, 2, 4};
+namespace {
+
+// By the bytes that a block reads, fewest first. Four stages keep enough in flight to saturate
+// memory; with more, they arrive out of order and the multiplying starts late.
+constexpr Tiling kForOneWave[] = {{0, 1, 1, 4}, {0, 1, 2, 4}, {1, 1, 2, 4}, {0, 1, 3, 4},
+                                  {1, 1, 3, 4}, {0, 1, 4, 4}, {1, 2, 2, 4}, {1, 1, 4, 4},
+                                  {1, 2, 3, 4}, {2, 2, 2, 4}, {2, 2, 4, 4}};
+
+// By rows. All but the last leave room for several blocks on a multiprocessor, so that one block's
+// start and end hide behind the others' work.
+constexpr Tiling kForManyWaves[] = {{0, 1, 2, 2}, {2, 1, 2, 2}, {3, 1, 4, 4}, {3, 2, 4, 6}};
+
+Tiling Preferred(int64_t m, int64_t n, int multiprocessors) {
+  for (const Tiling& tiling : kForOneWave) {
+    const bool half_empty = tiling.rows() >= 2 * std::max<int64_t>(m, 16);
+    const int64_t blocks = DivideUp(m, tiling.rows()) * DivideUp(n, tiling.columns());
+    if (!half_empty && blocks <= multiprocessors) return tiling;
   }
-  tiling.stages = std::min(kMaxStages, (budget - kSlabAlignment) / tiling.stage_bytes());
+  return *std::find_if(std::begin(kForManyWaves), std::end(kForManyWaves) - 1,
+                       [m](const Tiling& tiling) { return m <= tiling.rows(); });
+}
+
+}  // namespace
+
+Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits) {
+  Tiling tiling = Preferred(m, n, limits.multiprocessors);
+  while (tiling.shared_bytes() > limits.shared_bytes) --tiling.stages;
   return tiling;
 }
 

@@ -12,7 +12,7 @@ inline constexpr int kSlabDepth = 64;
 inline constexpr int kSlabRowBytes = 2 * kSlabDepth;
 // Slabs start on multiples of this in shared memory, since the copy engine's swizzle needs it.
 inline constexpr int kSlabAlignment = 1024;
-inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxMultiplyingWarps = 8;
 
 // Tensor cores truncate as they accumulate, so a long sum drifts. Past this K it is cut into chunks
@@ -27,7 +27,7 @@ struct WarpTile {
   int slabs;
 };
 inline constexpr std::array<WarpTile, 4> kWarpTiles = {
-    {{16, 8, 4}, {16, 16, 2}, {32, 16, 2}, {64, 32, 1}}};
+    {{16, 16, 4}, {32, 16, 4}, {32, 32, 2}, {64, 32, 1}}};
 
 struct Tiling {
   int kernel;  // An index into kWarpTiles.

@@ -34,7 +34,13 @@ absl::StatusOr<GemmPlan> PlanCache::Await(const GemmArgs& shape) {
 }
 
 PlanCache::Key PlanCache::KeyOf(const GemmArgs& shape) {
-  return {BucketOf(shape.m).last, shape.n, shape.k, shape.c_stride, shape.operand, shape.result};
+  return {BucketOf(shape.m).last,
+          std::ranges::max(PaddingsOf(shape)),
+          shape.n,
+          shape.k,
+          shape.c_stride,
+          shape.operand,
+          shape.result};
 }
 
 const PlanCache::Entry* PlanCache::Use(const GemmArgs& shape) {

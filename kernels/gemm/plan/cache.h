@@ -36,7 +36,7 @@ class PlanCache {
   absl::StatusOr<GemmPlan> Await(const GemmArgs& shape);
 
  private:
-  using Key = std::tuple<int64_t, int64_t, int64_t, int64_t, DType, DType>;
+  using Key = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, DType, DType>;
   struct Entry {
     bool planned = false;
     absl::StatusOr<GemmPlan> plan = GemmPlan();

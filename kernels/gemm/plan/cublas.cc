@@ -1,5 +1,6 @@
 #include "kernels/gemm/plan/cublas.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -87,15 +88,17 @@ std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args) cons
   return algorithms;
 }
 
-absl::Status CublasGemm::Run(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm,
-                             void* workspace, cudaStream_t stream) const {
+absl::Status CublasGemm::Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
+                             cudaStream_t stream) const {
   constexpr float kAlpha = 1;
   constexpr float kBeta = 0;
-  Description d(args);
-  return CublasStatus(
-      cublasLtMatmul(handle_.get(), &d.product, &kAlpha, args.b, &d.b, args.a, &d.a, &kBeta, args.c,
-                     &d.c, args.c, &d.c, &algorithm, workspace, CudaGemm::kWorkspaceBytes, stream),
-      "cublasLtMatmul");
+  GemmArgs padded = args;
+  padded.m = std::max(args.m, plan.padded_rows);
+  Description d(padded);
+  return CublasStatus(cublasLtMatmul(handle_.get(), &d.product, &kAlpha, args.b, &d.b, args.a, &d.a,
+                                     &kBeta, args.c, &d.c, args.c, &d.c, &plan.algorithm, workspace,
+                                     CudaGemm::kWorkspaceBytes, stream),
+                      "cublasLtMatmul");
 }
 
 }  // namespace warpline::kernels

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/cuda/owners.h"
 #include "kernels/gemm/args.h"
+#include "kernels/gemm/plan/plan.h"
 
 namespace warpline::kernels {
 
@@ -21,8 +22,8 @@ class CublasGemm {
   // The algorithms that cuBLASLt suggests for the shape, less those known not to sum K in order.
   std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& args) const;
 
-  // As CudaGemm::Run, for shapes with no empty dimension.
-  absl::Status Run(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm, void* workspace,
+  // As CudaGemm::Run, for shapes with no empty dimension and room for the plan's padding.
+  absl::Status Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
                    cudaStream_t stream) const;
 
  private:

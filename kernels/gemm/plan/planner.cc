@@ -5,7 +5,6 @@
 #include <limits>
 #include <set>
 
-#include "kernels/gemm/arithmetic.h"
 #include "kernels/gemm/mma/tiling.h"
 #include "tensor/status_macros.h"
 
@@ -29,17 +28,14 @@ GemmArgs WithRows(GemmArgs shape, int64_t m) {
   return shape;
 }
 
-// With split-K ruled out, what cuBLASLt suggests for a padded M is often faster than what it
-// suggests for M itself.
 std::vector<Candidate> Gather(const GemmArgs& shape, SuggestAlgorithms suggest) {
+  const auto paddings = PaddingsOf(shape);
+  std::set<int64_t> sizes(paddings.begin(), paddings.end());
+  if (!sizes.contains(shape.m)) sizes.insert(0);
   std::vector<Candidate> candidates;
-  for (const int64_t m :
-       std::set{shape.m, BucketOf(shape.m).last, RoundUp(shape.m, 64), RoundUp(shape.m, 128)}) {
-    for (const cublasLtMatmulAlgo_t& algorithm : suggest(WithRows(shape, m))) {
-      const auto same = [&](const Candidate& other) {
-        return std::ranges::equal(other.plan->data, algorithm.data);
-      };
-      if (std::ranges::none_of(candidates, same)) candidates.push_back({algorithm});
+  for (const int64_t padded_rows : sizes) {
+    for (const auto& algorithm : suggest(WithRows(shape, std::max(shape.m, padded_rows)))) {
+      candidates.push_back({CublasPlan{algorithm, padded_rows}});
     }
   }
   return candidates;
@@ -80,7 +76,8 @@ absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms sug
                                     Trials& trials) {
   WARPLINE_ASSIGN_OR_RETURN(const int64_t max_rows, trials.Prepare(shape));
   if (max_rows == 0) return GemmPlan();
-  const GemmArgs tried = WithRows(shape, std::min(shape.m, max_rows));
+  GemmArgs tried = WithRows(shape, std::min(shape.m, max_rows));
+  tried.row_capacity = std::min(shape.row_capacity, max_rows);
 
   std::vector<Candidate> heat = Gather(tried, suggest);
   Race(heat, kHeatRounds, tried, trials);

@@ -1,6 +1,7 @@
 #include "kernels/gemm/plan/trials.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "kernels/cuda/owners.h"
@@ -15,7 +16,8 @@ namespace {
 
 constexpr int64_t kMaxOperandBytes = int64_t{4} << 30;
 constexpr int64_t kResultBytes = int64_t{192} << 20;
-constexpr int kPauseMicroseconds = 60;
+constexpr int64_t kShortWork = int64_t{1} << 33;  // Multiplications.
+constexpr int kPauseMicroseconds = 80;
 
 class DeviceTrials final : public Trials {
  public:
@@ -30,8 +32,8 @@ class DeviceTrials final : public Trials {
     WARPLINE_ASSIGN_OR_RETURN(workspace_, AllocateDevice(CudaGemm::kWorkspaceBytes));
     WARPLINE_ASSIGN_OR_RETURN(digest_, AllocateDevice(sizeof(uint64_t)));
     WARPLINE_ASSIGN_OR_RETURN(host_digest_, AllocatePinned(sizeof(uint64_t)));
-    WARPLINE_ASSIGN_OR_RETURN(operands_,
-                              LoopedMemory::Create(int64_t{3} * cache_bytes, kMaxOperandBytes));
+    WARPLINE_ASSIGN_OR_RETURN(
+        operands_, LoopedMemory::Create(int64_t{3} * cache_bytes, kMaxOperandBytes * 5 / 4));
     WARPLINE_ASSIGN_OR_RETURN(start_, CreateEvent());
     WARPLINE_ASSIGN_OR_RETURN(stop_, CreateEvent(cudaEventBlockingSync));
     WARPLINE_ASSIGN_OR_RETURN(stream_, CreateStream());
@@ -49,14 +51,21 @@ class DeviceTrials final : public Trials {
   }
 
   absl::StatusOr<float> Time(const GemmPlan& plan, const GemmArgs& shape) override {
+    const GemmArgs timed = WithoutEchoes(shape);
+    const auto launch = [&] {
+      const void* a = NextOperand(timed.m, timed);
+      return Launch(plan, timed, a, NextOperand(timed.n, timed));
+    };
+    // One short launch would show the clock's jitter and the fetching of its code.
+    const int launches = timed.n * timed.k * std::max<int64_t>(timed.m, 256) <= kShortWork ? 4 : 1;
+    if (launches > 1) WARPLINE_RETURN_IF_ERROR(launch());
     WARPLINE_RETURN_IF_CUDA_ERROR(LaunchPause(kPauseMicroseconds, stream_.get()));
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaEventRecord(start_.get(), stream_.get()));
-    const void* a = NextOperand(shape.m, shape);
-    WARPLINE_RETURN_IF_ERROR(Launch(plan, shape, a, NextOperand(shape.n, shape)));
+    for (int i = 0; i < launches; ++i) WARPLINE_RETURN_IF_ERROR(launch());
     WARPLINE_RETURN_IF_ERROR(Finish());
     float milliseconds = 0;
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()));
-    return milliseconds;
+    return milliseconds / launches;
   }
 
   absl::StatusOr<uint64_t> Digest(const GemmPlan& plan, const GemmArgs& shape) override {
@@ -79,6 +88,18 @@ class DeviceTrials final : public Trials {
     return rows * shape.k * ElementBytes(shape.operand);
   }
 
+  // Blocks walk K in step, so rows of B that lie one period apart would be read at the same moment
+  // and come from the cache. A slightly longer K puts such echoes at different points of the walk.
+  GemmArgs WithoutEchoes(const GemmArgs& shape) const {
+    if (OperandBytes(shape.n, shape) <= operands_->period()) return shape;
+    for (GemmArgs longer = shape; longer.k <= shape.k * 5 / 4; longer.k += 64) {
+      const int64_t row = OperandBytes(1, longer);
+      const double shift = std::abs(std::remainder(operands_->period(), row)) / row;
+      if (shift >= 0.2 && shift <= 0.4) return longer;
+    }
+    return shape;
+  }
+
   // Going round the loop, an operand has left the cache before it is read again.
   const void* NextOperand(int64_t rows, const GemmArgs& shape) {
     const int64_t offset = cursor_;
@@ -90,7 +111,6 @@ class DeviceTrials final : public Trials {
     args.a = a;
     args.b = b;
     args.c = result_.get();
-    args.row_capacity = args.m;
     return launch_(plan, args, workspace_.get(), stream_.get());
   }
 

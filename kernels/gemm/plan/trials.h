@@ -19,7 +19,7 @@ class Trials {
   virtual ~Trials() = default;
 
   // Makes operands for the calls that follow, which may differ from `shape` in M alone. Returns the
-  // largest M that there is room for, which may be zero.
+  // most rows, padding included, that there is room for, which may be zero.
   virtual absl::StatusOr<int64_t> Prepare(const GemmArgs& shape) = 0;
 
   // The time of one launch with a cold cache.

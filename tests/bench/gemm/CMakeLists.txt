@@ -1,6 +1,4 @@
 if(WARPLINE_CUDA)
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   add_executable(gemm_bench gemm_bench.cc read_once.cu)
   target_link_libraries(gemm_bench PRIVATE warpline_gemm_cuda CUDA::cublas)
 endif()

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -24,7 +25,7 @@ using kernels::GemmArgs;
 using Graph = std::unique_ptr<CUgraphExec_st, kernels::CudaDeleter<cudaGraphExecDestroy>>;
 
 constexpr int64_t kPoolBytes = int64_t{3} << 30;
-constexpr int kRounds = 15;
+constexpr int64_t kResultBytes = int64_t{256} << 20;
 
 struct Workload {
   int64_t n;
@@ -104,7 +105,7 @@ class Bench {
                            .n = work.n,
                            .k = work.k,
                            .c_stride = kernels::RoundUp(work.n, 64),
-                           .row_capacity = m};
+                           .row_capacity = kernels::RoundUp(m, 128)};
       const bool own = gemm_->Plan(shape).value() == kernels::GemmEngine::kOwnKernel;
       const auto [ours, theirs, read] = TimeReplayed(shape);
       const auto [ours_alone, theirs_alone, read_alone] = TimeAlone(shape);
@@ -120,9 +121,9 @@ class Bench {
   using Times = std::array<double, kSides>;
 
   void Launch(int side, GemmArgs args) {
-    args.a = operands_.Next(args.m * args.k * 2);
+    args.a = operands_.Next(args.row_capacity * args.k * 2);
     args.b = operands_.Next(args.n * args.k * 2);
-    args.c = results_.Next(args.m * args.c_stride * ElementBytes(args.result));
+    args.c = result_.get();
     if (side == kOurs) return Check(gemm_->Run(args, workspace_.get(), stream_.get()));
     if (side == kRead) {
       return Check(LaunchReadOnce(args.b, args.n * args.k * 2, args.c, stream_.get()));
@@ -135,13 +136,14 @@ class Bench {
                        CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
   }
 
-  // The median time of what `queue` puts on the stream for each side. The sides take turns, and
-  // turns at going first. A pause lets the host finish queueing before the clock starts.
-  Times Interleave(const std::function<void(int side)>& queue) {
+  // The time of what `queue` puts on the stream for each side: the mean of the middle half of its
+  // samples, taken in shuffled turns. A pause lets the host finish queueing before the clock starts.
+  Times Interleave(int rounds, const std::function<void(int side)>& queue) {
     std::array<std::vector<float>, kSides> samples;
-    for (int turn = 0; turn < kRounds * kSides; ++turn) {
-      const int side =
-          turn / kSides % 2 == 0 ? turn % kSides : (kSides + 1 - turn % kSides) % kSides;
+    std::array<int, kSides> order = {kOurs, kCublas, kRead};
+    for (int turn = 0; turn < rounds * kSides; ++turn) {
+      if (turn % kSides == 0) std::ranges::shuffle(order, random_);
+      const int side = order[turn % kSides];
       Check(kernels::LaunchPause(100, stream_.get()));
       Check(cudaEventRecord(start_.get(), stream_.get()));
       queue(side);
@@ -152,7 +154,8 @@ class Bench {
     Times times{};
     for (int side = 0; side < kSides; ++side) {
       std::ranges::sort(samples[side]);
-      times[side] = 1000.0 * samples[side][kRounds / 2];
+      const auto middle = samples[side].begin() + rounds / 4;
+      times[side] = 1000 * std::reduce(middle, middle + rounds / 2, 0.0) / (rounds / 2.0);
     }
     return times;
   }
@@ -173,23 +176,24 @@ class Bench {
       graphs[side].reset(executable);
     }
     Times times =
-        Interleave([&](int side) { Check(cudaGraphLaunch(graphs[side].get(), stream_.get())); });
+        Interleave(20, [&](int side) { Check(cudaGraphLaunch(graphs[side].get(), stream_.get())); });
     for (double& time : times) time /= launches;
     return times;
   }
 
   // One launch between two events on an idle GPU, as a request has it.
   Times TimeAlone(const GemmArgs& shape) {
-    return Interleave([&](int side) { Launch(side, shape); });
+    return Interleave(100, [&](int side) { Launch(side, shape); });
   }
 
+  std::mt19937 random_{1};
   kernels::CudaStream stream_ = kernels::CreateStream().value();
   kernels::CudaEvent start_ = kernels::CreateEvent().value();
   kernels::CudaEvent stop_ = kernels::CreateEvent().value();
   kernels::DeviceMemory workspace_ =
       kernels::AllocateDevice(kernels::CudaGemm::kWorkspaceBytes).value();
   Pool operands_{stream_.get()};
-  Pool results_{stream_.get()};
+  kernels::DeviceMemory result_ = kernels::AllocateDevice(kResultBytes).value();  // As in a lane.
   std::unique_ptr<kernels::CudaGemm> gemm_ = kernels::CudaGemm::Create({}).value();
   std::unique_ptr<cublasContext, kernels::CudaDeleter<cublasDestroy>> cublas_;
 };

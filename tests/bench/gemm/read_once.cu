@@ -3,8 +3,8 @@
 namespace warpline::bench {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kLoads = 4;
+constexpr int kThreads = 256;
+constexpr int kLoads = 8;
 
 __global__ void ReadOnce(const uint4* __restrict__ data, int64_t count, uint32_t* sink) {
   uint32_t mixed = 0;

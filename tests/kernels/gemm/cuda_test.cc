@@ -51,7 +51,7 @@ TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {
                                          {1001, 1000, DType::kBF16, true}}) {
     const Operand a = Operand::Random(dtype, n < 10000 ? 1000 : 200, k, 1);
     const Operand b = Operand::Random(dtype, n, k, 2);
-    const ResultLayout layout{f32, n < 10000 ? 0 : 47};
+    const ResultLayout layout{f32, n < 10000 ? 0 : 47, k == 1000 ? 0 : 127};
     const Product whole = own->Multiply(a, b, layout);
     for (const int64_t m : {1, 13, 35, 64, 61, 130, 972, 963}) {
       if (m > a.rows) continue;
@@ -136,7 +136,7 @@ TEST_F(CudaGemmTest, DigestsRepeatAndShowAMissingColumn) {
   const uint64_t digest = trials->Digest({}, head).value();
   EXPECT_GT(trials->Time({}, head).value(), 0);
   EXPECT_EQ(trials->Digest({}, head).value(), digest);
-  EXPECT_NE(trials->Digest(cublasLtMatmulAlgo_t{}, head).value(), digest);
+  EXPECT_NE(trials->Digest(kernels::CublasPlan{}, head).value(), digest);
 }
 
 // The first stream's turn pauses and then sets a flag; the second's reads it.

@@ -16,8 +16,8 @@ namespace {
 constexpr int kOurs = -1;
 
 GemmArgs Shape(int64_t m, int64_t n = 4096) { return {.m = m, .n = n, .k = 4096, .c_stride = n}; }
-cublasLtMatmulAlgo_t Algorithm(uint64_t number) { return {{number}}; }
-int Number(const GemmPlan& plan) { return plan.has_value() ? plan->data[0] : kOurs; }
+GemmPlan Numbered(uint64_t number) { return CublasPlan{{{number}}}; }
+int Number(const GemmPlan& plan) { return plan.has_value() ? plan->algorithm.data[0] : kOurs; }
 
 TEST(GemmsMustTakeTurnsTest, OnlyOnTensorMemoryGpusWithAnAffectedCublas) {
   for (const size_t affected : {120800, 120901, 130000, 130100, 130201}) {
@@ -36,7 +36,7 @@ TEST(ChooseTilingTest, FitsTheDevice) {
         const Tiling tiling = ChooseTiling(m, n, limits);
         ASSERT_LE(tiling.shared_bytes(), limits.shared_bytes) << m << "x" << n;
         ASSERT_LE(tiling.warps_down * tiling.warps_across, kMaxMultiplyingWarps) << m << "x" << n;
-        ASSERT_TRUE(tiling.stages >= 2 && tiling.stages <= kMaxStages) << m << "x" << n;
+        ASSERT_TRUE(tiling.stages >= 1 && tiling.stages <= kMaxStages) << m << "x" << n;
         ASSERT_LE(DivideUp(n, tiling.columns()), 65535) << m << "x" << n;
       }
     }
@@ -52,7 +52,7 @@ TEST(BucketOfTest, CutsEveryMIntoNarrowRanges) {
   }
 }
 
-// Our kernel takes one unit of time.
+// Our kernel takes one unit of time. Padding to 64 rows halves an algorithm's time.
 class ScriptedTrials : public Trials {
  public:
   struct Behaviour {
@@ -71,7 +71,9 @@ class ScriptedTrials : public Trials {
     EXPECT_LE(shape.m, room_);
     if (plan.has_value() && script_[Number(plan)].fails) return absl::InternalError("refused");
     const float disturbance = ++launches_ % 5 == 0 ? 10 : 0;
-    return (plan.has_value() ? script_[Number(plan)].time : 1) + disturbance;
+    if (!plan.has_value()) return 1 + disturbance;
+    EXPECT_LE(plan->padded_rows, room_);
+    return script_[Number(plan)].time / (plan->padded_rows == 64 ? 2 : 1) + disturbance;
   }
 
   absl::StatusOr<uint64_t> Digest(const GemmPlan& plan, const GemmArgs& shape) override {
@@ -88,7 +90,7 @@ class ScriptedTrials : public Trials {
 
 int Choose(int64_t m, const std::vector<ScriptedTrials::Behaviour>& script, int64_t room = 1000) {
   std::vector<cublasLtMatmulAlgo_t> algorithms(script.size());
-  for (size_t i = 0; i < script.size(); ++i) algorithms[i] = Algorithm(i);
+  for (size_t i = 0; i < script.size(); ++i) algorithms[i] = Numbered(i)->algorithm;
   ScriptedTrials trials(script, room);
   return Number(ChoosePlan(Shape(m), [&](const GemmArgs&) { return algorithms; }, trials).value());
 }
@@ -110,6 +112,18 @@ TEST(ChoosePlanTest, PassesOverAlgorithmsThatFail) {
   EXPECT_EQ(Choose(20, {{.time = 0.5, .fails = true}, {0.9}}), 1);
 }
 
+TEST(ChoosePlanTest, PadsOnlyWithinTheCallersRowsAndItsOwn) {
+  const auto suggest = [](const GemmArgs&) { return std::vector{Numbered(0)->algorithm}; };
+  for (const auto& [capacity, room, pads] :
+       {std::tuple(64, 64, true), {500, 100, true}, {63, 500, false}, {500, 63, false}}) {
+    GemmArgs shape = Shape(20);
+    shape.row_capacity = capacity;
+    ScriptedTrials trials({{1.5}}, room);
+    const GemmPlan plan = ChoosePlan(shape, suggest, trials).value();
+    EXPECT_EQ(plan.value_or(CublasPlan{}).padded_rows, pads ? 64 : 0);
+  }
+}
+
 TEST(ChoosePlanTest, StaysWithinTheRoomForTrials) {
   EXPECT_EQ(Choose(5000, {{0.5}}, 100), 0);
   EXPECT_EQ(Choose(5000, {{0.5}}, 0), kOurs);
@@ -119,7 +133,7 @@ TEST(PlanCacheTest, ServesOurKernelWhilePlanning) {
   std::latch may_finish(1);
   PlanCache cache(2, [&](const GemmArgs& shape) {
     may_finish.wait();
-    return GemmPlan(Algorithm(shape.n));
+    return Numbered(shape.n);
   });
   for (const int64_t n : {64, 65, 66, 64}) EXPECT_EQ(Number(cache.Find(Shape(1, n))), kOurs);
   may_finish.count_down();
@@ -127,17 +141,18 @@ TEST(PlanCacheTest, ServesOurKernelWhilePlanning) {
   EXPECT_EQ(Number(cache.Find(Shape(8, 66))), 66);
 }
 
-TEST(PlanCacheTest, PlansEachBucketStrideAndTypeOnce) {
+TEST(PlanCacheTest, PlansEachBucketLayoutAndTypeOnce) {
   std::atomic<int> made = 0;
-  PlanCache cache(16, [&](const GemmArgs&) { return GemmPlan(Algorithm(made++)); });
-  std::vector<GemmArgs> shapes(7, Shape(8));
+  PlanCache cache(16, [&](const GemmArgs&) { return Numbered(made++); });
+  std::vector<GemmArgs> shapes(8, Shape(8));
   shapes[1].m = 9;
   shapes[2].n = 64;
   shapes[3].k = 64;
   shapes[4].c_stride = 5000;
   shapes[5].operand = DType::kBF16;
   shapes[6].result = DType::kF32;
-  for (int i = 0; i < 14; ++i) EXPECT_EQ(Number(cache.Await(shapes[i % 7]).value()), i % 7);
+  shapes[7].row_capacity = 64;
+  for (int i = 0; i < 16; ++i) EXPECT_EQ(Number(cache.Await(shapes[i % 8]).value()), i % 8);
 }
 
 TEST(PlanCacheTest, ForgetsTheShapeUsedLongestAgo) {
