@@ -1,4 +1,4 @@
-"""The files that people really have. An id hashes every stored bit, so `put` shows what was read."""
+"""Files as people have them. An id hashes every stored bit, so `put` shows what was read."""
 
 import gzip
 import hashlib

@@ -33,6 +33,8 @@ def test_every_way_to_give_the_operands_has_the_same_bits(run):
         assert run.gemm(*operands).tobytes() == c.tobytes()
     assert run.gemm("--a", A16[4], "--b", B16).tobytes() == c[4].tobytes()
     assert run.gemm("--a", A16[:0], "--b", B16).shape == (0, 35)
+    assert run.gemm("--a", A16, "--b", B16[:0]).shape == (9, 0)
+    assert run.gemm("--a", A16[:1, :0], "--b", B16[:2, :0]).tolist() == [[0, 0]]
 
 
 def test_it_speaks_only_when_it_rounds(run):
