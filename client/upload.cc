@@ -72,6 +72,7 @@ absl::StatusOr<std::string> PutTemporary(Session& session, Call& call, StreamPoo
   WARPLINE_ASSIGN_OR_RETURN(const Reply created, Exchange(call, owner, std::move(create)));
   owner.set_idle(false);
   const std::string& id = created.message.put().tensor().id();
+  if (operand.rows == 0 || operand.columns == 0) return id;
 
   Pieces pieces(session, operand.rows, RowBytes(operand));
   const auto write_through = [&](StreamPool::Lease& stream) {

@@ -149,6 +149,13 @@ TEST_F(ResultsTest, ZeroRowsGiveAnEmptyResult) {
   EXPECT_THAT(Multiply(by_row_, {.a = {DType::kF16, 0, 8}, .b = b.view()}, 3), Succeeds());
 }
 
+TEST_F(ResultsTest, BMayBeEmpty) {
+  const Halves a = Halves::Random(3, 8, 8);
+  EXPECT_THAT(Multiply(by_row_, {.a = a.view(), .b = {{DType::kF16, 0, 8}}}, 0), Succeeds());
+  EXPECT_THAT(Multiply(by_row_, {.a = {DType::kF16, 2, 0}, .b = {{DType::kF16, 1, 0}}}, 1).value(),
+              ElementsAre(0, 0));
+}
+
 TEST_F(ResultsTest, BitsAreTheSameHoweverCutAndMerged) {
   const Halves hidden = Halves::Random(61, 96, 9);
   const Halves head = Halves::Random(503, 96, 10);
