@@ -16,6 +16,7 @@ class ReplicasTest : public testing::TestWithParam<int> {
 
   Client ConnectToAll(ClientOptions options = {}) const {
     std::vector<std::string> addresses;
+    addresses.reserve(servers_.size());
     for (const ServerProcess& server : servers_) addresses.push_back(server.address());
     return Connect("ipv4:" + absl::StrJoin(addresses, ","), std::move(options));
   }

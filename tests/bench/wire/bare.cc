@@ -1,0 +1,164 @@
+// The ceiling for any gRPC service: messages of given sizes over open streams, and a handler that
+// does nothing. Each end has a thread for each stream, which polls for itself.
+//
+//   wire_bare serve
+//   wire_bare ADDRESS CONNECTIONS STREAMS MESSAGES REQUEST_BYTES REPLY_BYTES SECONDS
+//
+// A call is MESSAGES requests and their replies, shared out among the streams. Prints its median.
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+
+#include <algorithm>
+#include <atomic>
+#include <barrier>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMaxStreams = 32;
+constexpr size_t kWarmUpCalls = 3;
+
+bool Await(grpc::CompletionQueue& queue) {
+  void* tag = nullptr;
+  bool ok = false;
+  return queue.Next(&tag, &ok) && ok;
+}
+
+grpc::ByteBuffer Payload(size_t bytes) {
+  const grpc::Slice slice(std::string(bytes, 'x'));
+  return {&slice, 1};
+}
+
+// The method's name is the size of the replies.
+void Answer(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue) {
+  for (;;) {
+    grpc::GenericServerContext context;
+    grpc::GenericServerAsyncReaderWriter stream(&context);
+    service.RequestCall(&context, &stream, &queue, &queue, &stream);
+    if (!Await(queue)) return;
+    const grpc::ByteBuffer reply = Payload(std::stoul(context.method().substr(1)));
+    grpc::ByteBuffer request;
+    while (stream.Read(&request, &stream), Await(queue)) {
+      stream.Write(reply, &stream);
+      if (!Await(queue)) break;
+    }
+    stream.Finish(grpc::Status::OK, &stream);
+    Await(queue);
+  }
+}
+
+void Serve() {
+  grpc::AsyncGenericService service;
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  builder.SetMaxReceiveMessageSize(-1);
+  builder.RegisterAsyncGenericService(&service);
+  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(kMaxStreams);
+  for (auto& queue : queues) queue = builder.AddCompletionQueue();
+  const auto server = builder.BuildAndStart();
+  std::printf("listening on 127.0.0.1:%d\n", port);
+  std::fflush(stdout);
+  std::vector<std::jthread> threads;
+  threads.reserve(queues.size());
+  for (auto& queue : queues) threads.emplace_back([&] { Answer(service, *queue); });
+}
+
+struct Load {
+  std::string address;
+  int connections;
+  int streams;
+  int messages;
+  size_t request_bytes;
+  size_t reply_bytes;
+  std::chrono::duration<double> duration;
+};
+
+void Check(bool ok) {
+  if (ok) return;
+  std::fputs("wire_bare: a stream failed\n", stderr);
+  std::_Exit(1);
+}
+
+double MedianCallMicroseconds(const Load& load) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetMaxReceiveMessageSize(-1);
+  std::vector<std::shared_ptr<grpc::Channel>> channels(load.connections);
+  for (auto& channel : channels) {
+    channel =
+        grpc::CreateCustomChannel(load.address, grpc::InsecureChannelCredentials(), arguments);
+  }
+  // Distinct memory for each message, as a caller's tensor would be.
+  std::vector<grpc::ByteBuffer> requests(load.messages);
+  for (grpc::ByteBuffer& request : requests) request = Payload(load.request_bytes);
+
+  std::vector<double> times;
+  std::atomic<int> next = 0;
+  Clock::time_point began = Clock::now();
+  Clock::time_point last = began;
+  bool over = false;
+  std::barrier call_done(load.streams, [&]() noexcept {
+    const Clock::time_point now = Clock::now();
+    times.push_back(std::chrono::duration<double, std::micro>(now - last).count());
+    if (times.size() == kWarmUpCalls) began = now;
+    over = times.size() > kWarmUpCalls && now - began > load.duration;
+    next = 0;
+    last = now;
+  });
+  const auto drive = [&](int index) {
+    grpc::CompletionQueue queue;
+    grpc::ClientContext context;
+    const auto stream = grpc::GenericStub(channels[index % load.connections])
+                            .PrepareCall(&context, "/" + std::to_string(load.reply_bytes), &queue);
+    stream->StartCall(&queue);
+    Check(Await(queue));
+    grpc::ByteBuffer reply;
+    while (!over) {
+      for (int message = next++; message < load.messages; message = next++) {
+        stream->Read(&reply, &queue);
+        stream->Write(requests[message], &queue);
+        Check(Await(queue));
+        Check(Await(queue) && reply.Length() == load.reply_bytes);
+      }
+      call_done.arrive_and_wait();
+    }
+    context.TryCancel();
+  };
+  {
+    std::vector<std::jthread> threads(load.streams);
+    for (int i = 0; i < load.streams; ++i) threads[i] = std::jthread(drive, i);
+  }
+  std::sort(times.begin() + kWarmUpCalls, times.end());
+  return times[(kWarmUpCalls + times.size()) / 2];
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (words == std::vector<std::string>{"serve"}) {
+    Serve();
+  } else if (words.size() == 7 && std::stoi(words[2]) <= kMaxStreams) {
+    std::printf("%.1f\n", MedianCallMicroseconds(
+                              {words[0], std::stoi(words[1]), std::stoi(words[2]),
+                               std::stoi(words[3]), std::stoul(words[4]), std::stoul(words[5]),
+                               std::chrono::duration<double>(std::stod(words[6]))}));
+  } else {
+    std::fputs("usage: see the top of tests/bench/wire/bare.cc\n", stderr);
+    return 2;
+  }
+}

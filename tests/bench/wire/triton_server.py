@@ -1,0 +1,97 @@
+"""NVIDIA's Triton server, from the nvidia-pytriton wheel, with the jobs on its Python back end.
+
+Only the wheel's server program is used: PyTriton's own API would add a hop to every call. This file
+is also the model that Triton loads.
+"""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from jobs import Array, Job
+
+CONFIG = """
+backend: "python"
+input { name: "probs" data_type: TYPE_FP32 dims: [-1, -1] optional: true }
+input { name: "a" data_type: TYPE_FP16 dims: [-1, -1] optional: true }
+input { name: "b" data_type: TYPE_FP16 dims: [-1, -1] optional: true }
+output { name: "tokens" data_type: TYPE_INT64 dims: [-1] }
+output { name: "c" data_type: TYPE_FP16 dims: [-1, -1] }
+instance_group { kind: KIND_CPU }
+"""
+
+
+class TritonPythonModel:
+    def initialize(self, _args: object) -> None:
+        from torch_model import Model
+
+        self._model = Model(os.environ["WEIGHTS_FILE"])
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._answer(request) for request in requests]
+
+    def _answer(self, request: Any) -> Any:
+        import torch
+
+        utils = sys.modules["triton_python_backend_utils"]
+        # Tensors cross by DLPack, which copies nothing. This build misreads NumPy 2's arrays.
+        inputs = {t.name(): torch.from_dlpack(t.to_dlpack()).numpy() for t in request.inputs()}
+        name, run = ("tokens", self._model.sample) if "probs" in inputs else ("c", self._model.gemm)
+        result = torch.to_dlpack(torch.from_numpy(run(**inputs)))
+        return utils.InferenceResponse([utils.Tensor.from_dlpack(name, result)])
+
+
+def prepare(wheel: Path, folder: Path, weights: Path) -> tuple[list[object], dict[str, str], str]:
+    """Lays out a model repository in `folder`. Gives the command, environment and target."""
+    home = wheel.resolve() / "pytriton/tritonserver"
+    models, backends = folder / "models", folder / "backends"
+    (models / "jobs/1").mkdir(parents=True)
+    (models / "jobs/config.pbtxt").write_text(CONFIG)
+    (models / "jobs/1/model.py").write_text(
+        f"import sys\nsys.path[:0] = {sys.path}\nfrom triton_server import TritonPythonModel\n"
+    )
+    (backends / "python").mkdir(parents=True)
+    stubs = home / f"python_backend_stubs/3.{sys.version_info.minor}"
+    for file in [*(home / "backends/python").iterdir(), *stubs.iterdir()]:
+        (backends / "python" / file.name).symlink_to(file)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command: list[object] = [home / "bin/tritonserver", f"--model-repository={models}"]
+    command += [f"--backend-directory={backends}", "--log-info=false"]
+    command += ["--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+    command += ["--allow-http=false", "--allow-metrics=false", "--exit-timeout-secs=0"]
+    command += [f"--backend-config=python,shm-default-byte-size={256 << 20}"]
+    libraries = [f"{wheel.resolve()}/nvidia_pytriton.libs", f"{sys.base_prefix}/lib"]
+    environment = {
+        "LD_LIBRARY_PATH": os.pathsep.join([*libraries, os.environ.get("LD_LIBRARY_PATH", "")]),
+        "WEIGHTS_FILE": str(weights),
+    }
+    return command, environment, f"127.0.0.1:{port}"
+
+
+class Client:
+    def __init__(self, target: str) -> None:
+        import tritonclient.grpc
+
+        self._api = tritonclient.grpc
+        self._client = tritonclient.grpc.InferenceServerClient(target)
+
+    def ready(self) -> bool:
+        try:
+            return bool(self._client.is_model_ready("jobs"))
+        except self._api.InferenceServerException:
+            return False
+
+    def run(self, job: Job, inputs: list[Array]) -> Array:
+        names, dtype, output = (
+            (["probs"], "FP32", "tokens") if job.kind == "probs" else (["a", "b"], "FP16", "c")
+        )
+        tensors = [
+            self._api.InferInput(name, list(array.shape), dtype).set_data_from_numpy(array)
+            for name, array in zip(names, inputs, strict=False)
+        ]
+        wanted = [self._api.InferRequestedOutput(output)]
+        result: Array = self._client.infer("jobs", tensors, outputs=wanted).as_numpy(output)
+        return result
