@@ -10,9 +10,8 @@ import threading
 import grpc
 import numpy as np
 import pytest
-from python_clients import FORMS, connect
-
 import warpline
+from python_clients import FORMS, connect
 from warpline import _wire
 from warpline.v1 import warpline_pb2 as pb
 from warpline.v1 import warpline_pb2_grpc
@@ -49,6 +48,8 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
     def Run(self, requests, context):
         """Takes uploads of one piece."""
         for request in requests:
+            if request.put.HasField("header"):
+                continue
             self.requests.append(request)
             reply = pb.RunResponse(tag=request.tag, done=True)
             if (failure := self.fail(request)) == STOPPING:

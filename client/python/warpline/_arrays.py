@@ -1,7 +1,7 @@
 """Turns callers' arrays and tensors into matrices, and cuts those into row ranges."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -37,8 +37,7 @@ def as_array(name: str, value: Any) -> Array:
         if not (torch := _torch_of(value)):
             return np.asarray(value)
         if value.dtype == torch.bfloat16:
-            bits: Array = np.asarray(value.detach().view(torch.int16))
-            return bits.view(BFLOAT16)
+            return cast(Array, np.asarray(value.detach().view(torch.int16)).view(BFLOAT16))
         return np.asarray(value.detach())
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name}: {error}") from None

@@ -29,7 +29,7 @@ class Source:
         return pb.TensorHeader(dtype=dtype, shape=self.shape, store_as=store_as)
 
     def ranges(self, piece_bytes: int) -> list[slice]:
-        return cut(len(self.matrix), row_size(self.matrix), piece_bytes)
+        return cut(len(self.matrix), row_size(self.matrix), piece_bytes) if self.matrix.size else []
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def describe(info: pb.TensorInfo, source: Source | None = None) -> Weights:
 
 async def upload(stream: Stream, source: Source, piece_bytes: int) -> Weights:
     def messages() -> Iterator[Parts]:
+        yield frame(pb.PutTensorRequest(header=source.header()))
         for rows in source.ranges(piece_bytes):
-            piece = pb.PutTensorRequest(header=source.header() if rows.start == 0 else None)
-            yield frame(piece, data=[payload(source.matrix[rows])])
+            yield frame(pb.PutTensorRequest(), data=[payload(source.matrix[rows])])
 
     return describe((await stream.ask("put", messages)).put.tensor, source)
