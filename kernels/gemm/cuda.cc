@@ -75,7 +75,8 @@ class PlannedGemm final : public CudaGemm {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaGemm>> CudaGemm::Create(const CudaGemmOptions& options) {
-  WARPLINE_ASSIGN_OR_RETURN(const MmaGemm own, MmaGemm::Create());
+  WARPLINE_ASSIGN_OR_RETURN(const DeviceLimits limits, CurrentDeviceLimits());
+  WARPLINE_ASSIGN_OR_RETURN(const MmaGemm own, MmaGemm::Create(limits));
   int device = 0;
   int compute_major = 0;
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));

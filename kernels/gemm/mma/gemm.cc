@@ -5,18 +5,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/status.h"
-#include "kernels/gemm/arithmetic.h"
 #include "kernels/gemm/cuda.h"
 
 namespace warpline::kernels {
-namespace {
 
-// The copy engine needs rows that start on multiples of 16 bytes.
-constexpr int64_t AlignedStride(int64_t k) { return RoundUp(k, 8); }
-
-}  // namespace
-
-absl::StatusOr<MmaGemm> MmaGemm::Create() {
+absl::StatusOr<DeviceLimits> CurrentDeviceLimits() {
   int device = 0;
   DeviceLimits limits{};
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
@@ -24,6 +17,10 @@ absl::StatusOr<MmaGemm> MmaGemm::Create() {
       cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(
       &limits.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return limits;
+}
+
+absl::StatusOr<MmaGemm> MmaGemm::Create(const DeviceLimits& limits) {
   WARPLINE_RETURN_IF_CUDA_ERROR(LoadMmaKernels(limits));
   return MmaGemm(limits);
 }

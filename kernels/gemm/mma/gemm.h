@@ -14,11 +14,13 @@
 
 namespace warpline::kernels {
 
+absl::StatusOr<DeviceLimits> CurrentDeviceLimits();
+
 // Our own tensor-core GEMM, whose bits define the result on a device. Thread-safe.
 class MmaGemm {
  public:
   // For the current device.
-  static absl::StatusOr<MmaGemm> Create();
+  static absl::StatusOr<MmaGemm> Create(const DeviceLimits& limits);
 
   // As CudaGemm::Run, for `m` and `n` above zero.
   absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) const;
@@ -27,7 +29,7 @@ class MmaGemm {
   explicit MmaGemm(const DeviceLimits& limits) : limits_(limits) {}
 
   absl::Status RunInPanels(const GemmArgs& args, void* workspace, cudaStream_t stream) const;
-  // Rows of `a` and `b` are RoundUp(k, 8) elements apart.
+  // Rows of `a` and `b` are AlignedStride(k) elements apart.
   absl::Status RunAligned(const GemmArgs& args, cudaStream_t stream) const;
   absl::StatusOr<OperandMap> Map(const void* operand, int64_t rows, int64_t k, int tile_rows) const;
 

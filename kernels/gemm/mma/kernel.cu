@@ -20,10 +20,12 @@ constexpr int kWarpSize = 32;
 constexpr int kTilesPerGroup = 16;
 
 struct Params {
+  const uint16_t* b;
   void* c;
   int64_t c_stride;
   int m;
   int n;
+  int k;
   int tile_rows;
   int tile_columns;
   int stages;
@@ -95,41 +97,33 @@ __device__ void Store(const Params& p, int row, int column, float2 pair) {
   }
 }
 
-// A warp's operands for 32 values of K, which is two mma steps.
-template <int kDown, int kAcross>
-struct Fragments {
-  uint4 left[2][kDown];
-  uint4 right[kAcross];
-
-  // From a slab in which the warp's rows of A start at `a`, and those of B at `b`.
-  __device__ void Load(uint32_t a, uint32_t b, int first_piece) {
-    const int lane = threadIdx.x;
+// Adds one slab's product to a warp's sums. The warp's rows of A start at `a`, and of B at `b`.
+template <DType kOperand, int kDown, int kAcross>
+__device__ void MultiplySlab(uint32_t a, uint32_t b, float4 (&sums)[kDown][kAcross]) {
+  const int lane = threadIdx.x;
+#pragma unroll
+  for (int piece = 0; piece < 8; piece += 4) {
+    uint4 right[kAcross];
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
       right[j] =
-          ptx::LoadMatrices(b + Swizzled(lane % 8, first_piece + lane / 8) + j * 8 * kSlabRowBytes);
+          ptx::LoadMatrices(b + Swizzled(lane % 8, piece + lane / 8) + 8 * j * kSlabRowBytes);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kDown; ++i) {
-      const int piece = first_piece + i / kDown * 2 + lane / 16;
-      left[i / kDown][i % kDown] =
-          ptx::LoadMatrices(a + Swizzled(lane % 16, piece) + i % kDown * 16 * kSlabRowBytes);
-    }
-  }
-
-  template <DType kOperand>
-  __device__ void AddTo(float4 (&sums)[kDown][kAcross]) const {
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
+      for (int i = 0; i < kDown; ++i) {
+        const uint4 left = ptx::LoadMatrices(a + Swizzled(lane % 16, piece + 2 * half + lane / 16) +
+                                             16 * i * kSlabRowBytes);
 #pragma unroll
-      for (int i = 0; i < kDown * kAcross; ++i) {
-        const uint4 b = right[i % kAcross];
-        ptx::MultiplyAdd<kOperand>(sums[i / kAcross][i % kAcross], left[step][i / kAcross],
-                                   step == 0 ? b.x : b.z, step == 0 ? b.y : b.w);
+        for (int j = 0; j < kAcross; ++j) {
+          ptx::MultiplyAdd<kOperand>(sums[i][j], left, half == 0 ? right[j].x : right[j].z,
+                                     half == 0 ? right[j].y : right[j].w);
+        }
       }
     }
   }
-};
+}
 
 // threadIdx.x is the lane and threadIdx.y the warp.
 template <DType kOperand, int kWarpRows, int kWarpColumns, int kSlabs>
@@ -139,15 +133,26 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
                                                   const Params p) {
   extern __shared__ __align__(kSlabAlignment) char shared[];
   const int lane = threadIdx.x;
-  const int warp = __shfl_sync(~0U, threadIdx.y, 0);  // Tells the compiler that it is uniform.
+  // A shuffle tells the compiler that a value is uniform, and not worth working out again.
+  const int warp = __shfl_sync(~0U, threadIdx.y, 0);
+  const uint32_t base =
+      __shfl_sync(~0U, static_cast<uint32_t>(__cvta_generic_to_shared(shared)), 0);
   const int tile_row = (blockIdx.z * kTilesPerGroup + blockIdx.x) * p.tile_rows;
   const int tile_column = blockIdx.y * p.tile_columns;
   if (tile_row >= p.m) return;
   const int a_bytes = p.tile_rows * kSlabRowBytes;
   const int slab_bytes = a_bytes + p.tile_columns * kSlabRowBytes;
-  Ring ring(__cvta_generic_to_shared(shared), p.stages, kSlabs * slab_bytes);
+  Ring ring(base, p.stages, kSlabs * slab_bytes);
 
-  if (warp == 0 && ptx::Elect()) {
+  // Start. The copy engine has to fetch its maps first; meanwhile B can be on its way to L2.
+  if (warp > 0) {
+    for (int i = (warp - 1) * kWarpSize + lane; i < p.tile_columns * kSlabs;
+         i += (blockDim.y - 1) * kWarpSize) {
+      const int column = tile_column + i / kSlabs;
+      const int k = i % kSlabs * kSlabDepth;
+      if (column < p.n && k < p.k) ptx::PrefetchLine(p.b + column * AlignedStride(p.k) + k);
+    }
+  } else if (ptx::Elect()) {
     ptx::PrefetchMap(b);
     ptx::PrefetchMap(a);
     ring.Init(blockDim.y - 1);
@@ -182,17 +187,11 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
     float4 sums[kDown][kAcross] = {};
     for (const int end = min(p.steps, step + p.steps_per_chunk); step < end; ++step) {
       ptx::Wait(ring.full(), ring.parity());
-      // Small tiles wait on each mma in turn, so their loads run ahead of that chain.
-      constexpr int kAhead = kDown * kAcross <= 4 ? 2 : 0;
-      Fragments<kDown, kAcross> fragments[2 * kSlabs];
 #pragma unroll
-      for (int i = 0; i < 2 * kSlabs + kAhead; ++i) {
-        const uint32_t slab = ring.slabs() + i / 2 * slab_bytes;
-        if (i < 2 * kSlabs) {
-          fragments[i].Load(slab + row * kSlabRowBytes, slab + a_bytes + column * kSlabRowBytes,
-                            i % 2 * 4);
-        }
-        if (i >= kAhead) fragments[i - kAhead].template AddTo<kOperand>(sums);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint32_t from = ring.slabs() + slab * slab_bytes;
+        MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
+                               sums);
       }
       __syncwarp();
       if (lane == 0) ptx::Arrive(ring.free());
@@ -218,7 +217,7 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
 }
 
 __global__ void AlignRows(const uint16_t* from, int rows, int k, uint4* to) {
-  const int pieces_per_row = (k + 7) / 8;
+  const int pieces_per_row = AlignedStride(k) / 8;
   const int piece = blockIdx.x * blockDim.x + threadIdx.x;
   const int row = piece / pieces_per_row;
   const int first = piece % pieces_per_row * 8;
@@ -263,10 +262,12 @@ cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const Op
   const uintptr_t row_starts =
       reinterpret_cast<uintptr_t>(args.c) / ElementBytes(args.result) | args.c_stride;
   const Params params{
+      .b = static_cast<const uint16_t*>(args.b),
       .c = args.c,
       .c_stride = args.c_stride,
       .m = static_cast<int>(args.m),
       .n = static_cast<int>(args.n),
+      .k = static_cast<int>(args.k),
       .tile_rows = tiling.rows(),
       .tile_columns = tiling.columns(),
       .stages = tiling.stages,

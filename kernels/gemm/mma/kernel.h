@@ -7,9 +7,13 @@
 #include <cstdint>
 
 #include "kernels/gemm/args.h"
+#include "kernels/gemm/arithmetic.h"
 #include "kernels/gemm/mma/tiling.h"
 
 namespace warpline::kernels {
+
+// The copy engine needs rows that start on multiples of 16 bytes.
+constexpr int64_t AlignedStride(int64_t k) { return RoundUp(k, 8); }
 
 // An operand as the copy engine sees it: boxes of one slab, in the 128-byte swizzle.
 struct OperandMap {
@@ -20,12 +24,12 @@ struct OperandMap {
 // Loads the kernels on the current device, so that no launch has to.
 cudaError_t LoadMmaKernels(const DeviceLimits& limits);
 
-// `args` has no empty dimension. Its `a` and `b` are not read, and its `c` may have any alignment.
+// `args` has no empty dimension. Rows of its `a` and `b` are AlignedStride(k) apart, and its `c`
+// may start at any element.
 cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
                             const OperandMap& b, cudaStream_t stream);
 
-// Copies `rows` dense rows of `k` elements into rows of RoundUp(k, 8), which the copy engine can
-// address. `to` is 16-byte aligned.
+// Copies dense rows of `k` elements to rows AlignedStride(k) apart. `to` is 16-byte aligned.
 cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,
                             cudaStream_t stream);
 

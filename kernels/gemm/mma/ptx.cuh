@@ -1,5 +1,5 @@
-// The instructions that the kernel needs, all common to Hopper and Blackwell. Addresses are offsets
-// in shared memory.
+// The instructions that the kernel needs, all common to Hopper and Blackwell. Integer addresses
+// are offsets in shared memory.
 #ifndef WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_
 #define WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_
 
@@ -52,6 +52,10 @@ __device__ inline bool Elect() {
 
 __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void PrefetchLine(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global) : "memory");
 }
 
 // Starts copying the box whose corner is at `row` and `k`. Its bytes count towards `barrier`.

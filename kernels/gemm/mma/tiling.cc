@@ -9,8 +9,9 @@ namespace warpline::kernels {
 
 namespace {
 
-// By the bytes that a block reads, fewest first. Four stages keep enough in flight to saturate
-// memory; with more, they arrive out of order and the multiplying starts late.
+// {kernel, warps down, warps across, stages}, by the bytes that a block reads, fewest first. Four
+// stages keep enough in flight to saturate memory; with more, they arrive out of order and the
+// multiplying starts late.
 constexpr Tiling kForOneWave[] = {{0, 1, 1, 4}, {0, 1, 2, 4}, {1, 1, 2, 4}, {0, 1, 3, 4},
                                   {1, 1, 3, 4}, {0, 1, 4, 4}, {1, 2, 2, 4}, {1, 1, 4, 4},
                                   {1, 2, 3, 4}, {2, 2, 2, 4}, {2, 2, 4, 4}};

@@ -137,7 +137,8 @@ class Bench {
   }
 
   // The time of what `queue` puts on the stream for each side: the mean of the middle half of its
-  // samples, taken in shuffled turns. A pause lets the host finish queueing before the clock starts.
+  // samples, taken in shuffled turns. A pause lets the host finish queueing before the clock
+  // starts.
   Times Interleave(int rounds, const std::function<void(int side)>& queue) {
     std::array<std::vector<float>, kSides> samples;
     std::array<int, kSides> order = {kOurs, kCublas, kRead};
@@ -175,8 +176,8 @@ class Bench {
       Check(cudaGraphDestroy(graph));
       graphs[side].reset(executable);
     }
-    Times times =
-        Interleave(20, [&](int side) { Check(cudaGraphLaunch(graphs[side].get(), stream_.get())); });
+    Times times = Interleave(
+        20, [&](int side) { Check(cudaGraphLaunch(graphs[side].get(), stream_.get())); });
     for (double& time : times) time /= launches;
     return times;
   }

@@ -1,12 +1,15 @@
 // What only a GPU can show: cuBLASLt beside our kernel, trials, and the order of launches.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <set>
 #include <thread>
 #include <vector>
 
 #include "kernels/gemm/mma/gemm.h"
 #include "kernels/gemm/order.h"
+#include "kernels/gemm/plan/cublas.h"
 #include "kernels/gemm/plan/trial_kernels.h"
 #include "kernels/gemm/plan/trials.h"
 #include "tests/kernels/gemm/device.h"
@@ -26,7 +29,8 @@ class CudaGemmTest : public ::testing::Test {
 };
 
 // An f32 product of operands that are on the device already.
-Product Multiply(CudaGemm& gemm, const TestLane& lane, GemmArgs args) {
+template <typename Gemm>
+Product Multiply(Gemm& gemm, const TestLane& lane, GemmArgs args) {
   Product product{DType::kF32, args.n, std::vector<float>(args.m * args.n, std::nanf(""))};
   const DeviceMemory c = lane.Upload(product.values.data(), product.values.size() * 4);
   args.result = DType::kF32;
@@ -40,6 +44,41 @@ Product Multiply(CudaGemm& gemm, const TestLane& lane, GemmArgs args) {
 
 DeviceMemory Upload(const TestLane& lane, const Operand& operand) {
   return lane.Upload(operand.bits.data(), operand.bits.size() * 2);
+}
+
+// Claiming fewer multiprocessors makes a small product take the tilings of large ones.
+void ExpectSameBitsFromEveryTiling(DType dtype, int64_t k) {
+  const Operand a = Operand::Random(dtype, 130, k, 1);
+  const Operand b = Operand::Random(dtype, 141, k, 2);
+  const Product whole = GemmBackend::Cuda(false)->Multiply(a, b, {.f32 = true});
+  ExpectProduct(whole, a, b);
+  const TestLane lane;
+  const DeviceMemory left = Upload(lane, a);
+  const DeviceMemory right = Upload(lane, b);
+  std::set<std::tuple<int, int, int, int>> seen;
+  kernels::DeviceLimits limits = kernels::CurrentDeviceLimits().value();
+  for (limits.multiprocessors = 1; limits.multiprocessors < 10; ++limits.multiprocessors) {
+    const kernels::MmaGemm gemm = kernels::MmaGemm::Create(limits).value();
+    for (const auto& [m, n] :
+         {std::pair(3, 141), {20, 141}, {50, 141}, {130, 141}, {3, 125}, {20, 125}, {50, 125}}) {
+      const auto [kernel, down, across, stages] = kernels::ChooseTiling(m, n, limits);
+      if (!seen.emplace(kernel, down, across, stages).second) continue;
+      const GemmArgs args{
+          .operand = dtype, .a = left.get(), .b = right.get(), .m = m, .n = n, .k = k};
+      EXPECT_EQ(Multiply(gemm, lane, args).Bits(), whole.Block(0, m, 0, n).Bits())
+          << "kernel " << kernel << " with " << down << "x" << across << " warps";
+    }
+  }
+  EXPECT_EQ(seen.size(), 15);
+}
+
+TEST_F(CudaGemmTest, EveryTilingGivesTheSameBits) {
+  ExpectSameBitsFromEveryTiling(DType::kF16, 1288);
+  ExpectSameBitsFromEveryTiling(DType::kBF16, 1283);
+}
+
+TEST_F(CudaGemmTest, EveryTilingCutsALongSumAlike) {
+  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxUnchunkedK + 8);
 }
 
 TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {
@@ -124,7 +163,8 @@ TEST_F(CudaGemmTest, TrialOperandsLeaveOnlyRoundingError) {
 }
 
 TEST_F(CudaGemmTest, DigestsRepeatAndShowAMissingColumn) {
-  const kernels::MmaGemm own = kernels::MmaGemm::Create().value();
+  const kernels::MmaGemm own =
+      kernels::MmaGemm::Create(kernels::CurrentDeviceLimits().value()).value();
   const auto launch = [&](const kernels::GemmPlan& plan, GemmArgs args, void* workspace,
                           cudaStream_t stream) {
     if (plan.has_value()) --args.n;
@@ -137,6 +177,40 @@ TEST_F(CudaGemmTest, DigestsRepeatAndShowAMissingColumn) {
   EXPECT_GT(trials->Time({}, head).value(), 0);
   EXPECT_EQ(trials->Digest({}, head).value(), digest);
   EXPECT_NE(trials->Digest(kernels::CublasPlan{}, head).value(), digest);
+}
+
+// Were there none, every product would be right and large ones twice as slow.
+TEST_F(CudaGemmTest, SomeCublasAlgorithmMatchesOurKernelWithAndWithoutPadding) {
+  const kernels::MmaGemm own =
+      kernels::MmaGemm::Create(kernels::CurrentDeviceLimits().value()).value();
+  const kernels::CublasGemm cublas = kernels::CublasGemm::Create().value();
+  const auto launch = [&](const kernels::GemmPlan& plan, const GemmArgs& args, void* workspace,
+                          cudaStream_t stream) {
+    return plan.has_value() ? cublas.Run(args, *plan, workspace, stream)
+                            : own.Run(args, workspace, stream);
+  };
+  const auto trials = kernels::CreateDeviceTrials(launch).value();
+  for (const auto& [operand, result] : {std::pair(DType::kF16, DType::kF16),
+                                        {DType::kF16, DType::kF32},
+                                        {DType::kBF16, DType::kBF16},
+                                        {DType::kBF16, DType::kF32}}) {
+    const GemmArgs shape{.operand = operand,
+                         .result = result,
+                         .m = 501,
+                         .n = 4096,
+                         .k = 1024,
+                         .c_stride = 4096,
+                         .row_capacity = 512};
+    ASSERT_GE(trials->Prepare(shape).value(), 512);
+    const uint64_t ours = trials->Digest({}, shape).value();
+    EXPECT_TRUE(std::ranges::any_of(
+        cublas.Suggest(shape),
+        [&](const auto& algorithm) {
+          return trials->Digest(kernels::CublasPlan{algorithm}, shape).value_or(0) == ours &&
+                 trials->Digest(kernels::CublasPlan{algorithm, 512}, shape).value_or(0) == ours;
+        }))
+        << DTypeName(operand) << " to " << DTypeName(result);
+  }
 }
 
 // The first stream's turn pauses and then sets a flag; the second's reads it.
