@@ -1,7 +1,7 @@
 // The ceiling for any gRPC service: messages of given sizes over open streams, and a handler that
-// does nothing. Each end has a thread for each stream, which polls for itself.
+// does nothing. No message passes from one thread to another.
 //
-//   wire_bare serve
+//   wire_bare serve THREADS
 //   wire_bare ADDRESS CONNECTIONS STREAMS MESSAGES REQUEST_BYTES REPLY_BYTES SECONDS
 //
 // A call is MESSAGES requests and their replies, shared out among the streams. Prints its median.
@@ -26,7 +26,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kMaxStreams = 32;
 constexpr size_t kWarmUpCalls = 3;
 
 bool Await(grpc::CompletionQueue& queue) {
@@ -40,39 +39,56 @@ grpc::ByteBuffer Payload(size_t bytes) {
   return {&slice, 1};
 }
 
-// The method's name is the size of the replies.
-void Answer(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue) {
-  for (;;) {
-    grpc::GenericServerContext context;
-    grpc::GenericServerAsyncReaderWriter stream(&context);
-    service.RequestCall(&context, &stream, &queue, &queue, &stream);
-    if (!Await(queue)) return;
-    const grpc::ByteBuffer reply = Payload(std::stoul(context.method().substr(1)));
-    grpc::ByteBuffer request;
-    while (stream.Read(&request, &stream), Await(queue)) {
-      stream.Write(reply, &stream);
-      if (!Await(queue)) break;
-    }
-    stream.Finish(grpc::Status::OK, &stream);
-    Await(queue);
+// One stream at the server, which owns itself. The method's name is the size of its replies.
+class Responder {
+ public:
+  Responder(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue)
+      : service_(service), queue_(queue) {
+    service.RequestCall(&context_, &stream_, &queue, &queue, this);
   }
-}
 
-void Serve() {
+  void Proceed(bool ok) {
+    if (!ok) {
+      delete this;
+      return;
+    }
+    if (!reply_.Valid()) {
+      new Responder(service_, queue_);
+      reply_ = Payload(std::stoul(context_.method().substr(1)));
+    }
+    reading_ = !reading_;
+    reading_ ? stream_.Read(&request_, this) : stream_.Write(reply_, this);
+  }
+
+ private:
+  grpc::AsyncGenericService& service_;
+  grpc::ServerCompletionQueue& queue_;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter stream_{&context_};
+  grpc::ByteBuffer request_;
+  grpc::ByteBuffer reply_;
+  bool reading_ = false;
+};
+
+void Serve(int thread_count) {
   grpc::AsyncGenericService service;
   grpc::ServerBuilder builder;
   int port = 0;
   builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
   builder.SetMaxReceiveMessageSize(-1);
   builder.RegisterAsyncGenericService(&service);
-  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(kMaxStreams);
-  for (auto& queue : queues) queue = builder.AddCompletionQueue();
+  const auto queue = builder.AddCompletionQueue();
   const auto server = builder.BuildAndStart();
+  new Responder(service, *queue);
   std::printf("listening on 127.0.0.1:%d\n", port);
   std::fflush(stdout);
-  std::vector<std::jthread> threads;
-  threads.reserve(queues.size());
-  for (auto& queue : queues) threads.emplace_back([&] { Answer(service, *queue); });
+  std::vector<std::jthread> threads(thread_count);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      void* tag = nullptr;
+      for (bool ok = false; queue->Next(&tag, &ok);) static_cast<Responder*>(tag)->Proceed(ok);
+    });
+  }
 }
 
 struct Load {
@@ -150,9 +166,9 @@ double MedianCallMicroseconds(const Load& load) {
 int main(int argc, char** argv) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words == std::vector<std::string>{"serve"}) {
-    Serve();
-  } else if (words.size() == 7 && std::stoi(words[2]) <= kMaxStreams) {
+  if (words.size() == 2 && words[0] == "serve") {
+    Serve(std::stoi(words[1]));
+  } else if (words.size() == 7) {
     std::printf("%.1f\n", MedianCallMicroseconds(
                               {words[0], std::stoi(words[1]), std::stoi(words[2]),
                                std::stoi(words[3]), std::stoul(words[4]), std::stoul(words[5]),

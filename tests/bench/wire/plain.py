@@ -4,7 +4,6 @@ Usage: plain.py WEIGHTS.npy
 """
 
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,9 +26,9 @@ def _view(tensor: pb.Tensor, dtype: type[Any]) -> Array:
 
 class Client:
     def __init__(self, target: str) -> None:
-        channel = grpc.insecure_channel(target, LIMITS)
-        self._sample: Callable[[bytes], bytes] = channel.unary_unary("/Plain/Sample")
-        self._gemm: Callable[[bytes], bytes] = channel.unary_unary("/Plain/Gemm")
+        channel: Any = grpc.insecure_channel(target, LIMITS)
+        self._sample = channel.unary_unary("/Plain/Sample")
+        self._gemm = channel.unary_unary("/Plain/Gemm")
 
     def run(self, job: Job, inputs: list[Array]) -> Array:
         if job.kind == "probs":

@@ -80,9 +80,6 @@ class Rig(ExitStack):
             command += ["--preload", f"{job.weights}={self._weights_file(job)}"]
         return self.enter_context(Process(command))
 
-    def start_bare(self) -> Process:
-        return self.enter_context(Process([self._programs / "wire_bare", "serve"]))
-
     def start_plain(self, resident: Job) -> Process:
         command = [sys.executable, plain.__file__, self._weights_file(resident)]
         return self.enter_context(Process(command))
@@ -113,15 +110,16 @@ class Rig(ExitStack):
     def bench(self, server: Process, job: Job, seconds: float, *flags: object) -> dict[str, Any]:
         return dict(json.loads(self.start_bench(server, job, seconds, *flags).output()))
 
-    def bare_us(self, server: Process, job: Job, seconds: float, shape: tuple[int, int]) -> float:
+    def bare_us(self, job: Job, seconds: float, shape: tuple[int, int]) -> float:
         """The median time for the job's bytes over `shape`: connections, and streams in all."""
-        messages = -(-job.request_bytes // PIECE_BYTES)
-        command = [self._programs / "wire_bare", server.target, *shape, messages]
-        command += [job.request_bytes // messages, job.reply_bytes // messages, seconds]
-        return float(Process(command).output())
+        program, messages = self._programs / "wire_bare", -(-job.request_bytes // PIECE_BYTES)
+        sizes = [job.request_bytes // messages, job.reply_bytes // messages]
+        with Process([program, "serve", shape[0]]) as server:
+            command = [program, server.target, *shape, messages, *sizes, seconds]
+            return float(Process(command).output())
 
-    def best_bare_shape(self, server: Process, job: Job, seconds: float) -> tuple[int, int]:
+    def best_bare_shape(self, job: Job, seconds: float) -> tuple[int, int]:
         if job.request_bytes <= PIECE_BYTES:
             return 1, 1
         shapes = [(4, 8), (8, 8), (8, 16), (16, 16)]
-        return min(shapes, key=lambda shape: self.bare_us(server, job, seconds, shape))
+        return min(shapes, key=lambda shape: self.bare_us(job, seconds, shape))

@@ -35,7 +35,7 @@ class Suite:
         self.big_sample = replace(self.sample, rows=64)
         self.big_gemm = replace(self.gemm, rows=8192)
 
-        self.bare, plain_server = rig.start_bare(), rig.start_plain(self.gemm)
+        plain_server = rig.start_plain(self.gemm)
         self.ours = rig.start_warpline([self.gemm, self.qkv, self.head])
         self.unmerged = rig.start_warpline([self.head], "--no-merge")
         self.cert, key = rig.make_certificate()
@@ -45,7 +45,7 @@ class Suite:
             self.peers["triton"] = rig.start_triton(args.triton, self.gemm).run
         self.peers["plain"] = plain.Client(plain_server.target).run
         # Nothing is timed while a server is still starting.
-        assert all(server.target for server in (self.bare, self.ours, self.unmerged, self.secure))
+        assert all(server.target for server in (self.ours, self.unmerged, self.secure))
 
     def interleave(self, contenders: Mapping[str, Callable[[], Any]]) -> Results:
         """Runs the contenders in turn, several times over, and keeps each one's middle run."""
@@ -63,10 +63,10 @@ class Suite:
         return partial(self.rig.bench, server, job, self.seconds, *flags)
 
     def race(self, job: Job) -> Results:
-        shape = self.rig.best_bare_shape(self.bare, job, self.seconds / 3)
+        shape = self.rig.best_bare_shape(job, self.seconds / 3)
         contenders: dict[str, Callable[[], Any]] = {
             "ours": self.bench(self.ours, job),
-            "bare": partial(self.rig.bare_us, self.bare, job, self.seconds, shape),
+            "bare": partial(self.rig.bare_us, job, self.seconds, shape),
         }
         inputs = job.inputs()
         for name, run in self.peers.items():
