@@ -1,9 +1,10 @@
-find_package(civetweb REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
 find_package(prometheus-cpp REQUIRED)
 find_package(spdlog REQUIRED)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 
 warpline_library(backend
   SOURCES backend/cpu_backend.cc backend/gpu_presence.cc backend/self_check.cc
@@ -28,7 +29,7 @@ warpline_library(ops
 warpline_library(observe
   SOURCES observe/admin_server.cc observe/log.cc observe/metrics.cc
   PUBLIC warpline_engine
-  PRIVATE civetweb::civetweb nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
+  PRIVATE PkgConfig::microhttpd nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
 
 warpline_library(rpc
   SOURCES rpc/address.cc rpc/dispatcher.cc rpc/grpc_call.cc rpc/listener.cc rpc/native_protocol.cc

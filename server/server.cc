@@ -133,12 +133,12 @@ class Server {
     const auto probe = [](bool ok) { return Page{ok, ok ? "ok\n" : "not serving\n"}; };
     WARPLINE_ASSIGN_OR_RETURN(const Address address,
                               ResolveAddress("--admin-listen", config_.admin_listen));
-    WARPLINE_ASSIGN_OR_RETURN(
-        admin_, AdminServer::Start(
-                    address.Text(),
-                    {{"/healthz", [=, this] { return probe(!failed_); }},
-                     {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
-                     {"/metrics", [this] { return Page{true, metrics_->Render(Gauges())}; }}}));
+    if (address.port < 0) return absl::InvalidArgumentError("--admin-listen: expected HOST:PORT");
+    admin_ = AdminServer::Start(
+        address.socket, {{"/healthz", [=, this] { return probe(!failed_); }},
+                         {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
+                         {"/metrics", [this] { return Page{true, metrics_->Render(Gauges())}; }}});
+    if (admin_ == nullptr) return CannotListen("--admin-listen", address);
     std::printf("admin on %s\n", address.Text(admin_->port()).c_str());
     return absl::OkStatus();
   }

@@ -1,60 +1,45 @@
 #include "server/observe/admin_server.h"
 
-#include <civetweb.h>
-
-#include "absl/strings/str_cat.h"
+#include <microhttpd.h>
 
 namespace warpline::server {
 namespace {
 
-int Answer(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const auto& pages = *static_cast<const AdminServer::Pages*>(request.user_data);
-  const auto found = pages.find(request.local_uri == nullptr ? "" : request.local_uri);
-  if (found == pages.end()) {
-    mg_send_http_error(connection, 404, "%s", "try /metrics, /healthz or /readyz");
-    return 404;
+constexpr unsigned kIdleSeconds = 10;
+
+MHD_Result Answer(void* context, MHD_Connection* connection, const char* path,
+                  const char* /*method*/, const char* /*version*/, const char* /*body*/,
+                  size_t* /*body_bytes*/, void** /*state*/) {
+  const auto& pages = *static_cast<const AdminServer::Pages*>(context);
+  AdminServer::Page page{false, "try /metrics, /healthz or /readyz\n"};
+  unsigned code = MHD_HTTP_NOT_FOUND;
+  if (const auto found = pages.find(path); found != pages.end()) {
+    page = found->second();
+    code = page.ok ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE;
   }
-  const AdminServer::Page page = found->second();
-  if (!page.ok) {
-    mg_send_http_error(connection, 503, "%s", page.text.c_str());
-    return 503;
-  }
-  mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8", page.text.size());
-  mg_write(connection, page.text.data(), page.text.size());
-  return 200;
+  const std::unique_ptr<MHD_Response, void (*)(MHD_Response*)> response(
+      MHD_create_response_from_buffer(page.text.size(), page.text.data(), MHD_RESPMEM_MUST_COPY),
+      MHD_destroy_response);
+  MHD_add_response_header(response.get(), "Content-Type", "text/plain; version=0.0.4");
+  return MHD_queue_response(connection, code, response.get());
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<AdminServer>> AdminServer::Start(const std::string& address,
-                                                                Pages pages) {
+std::unique_ptr<AdminServer> AdminServer::Start(const sockaddr_storage& address, Pages pages) {
   std::unique_ptr<AdminServer> server(new AdminServer(std::move(pages)));
-  // "+" makes the IPv6 wildcard take IPv4 too, as gRPC's does.
-  const std::string ports = address.starts_with("[::]:") ? "+" + address.substr(5) : address;
-  // The short timeout frees threads that idle connections hold before a probe gives up.
-  const char* options[] = {"listening_ports",    ports.c_str(), "num_threads", "8",
-                           "request_timeout_ms", "1000",        nullptr};
-  mg_callbacks callbacks = {};
-  callbacks.begin_request = Answer;
-  mg_init_library(0);
-  server->context_ = mg_start(&callbacks, &server->pages_, options);
-  if (server->context_ == nullptr) {
-    return absl::UnavailableError(absl::StrCat("--admin-listen: cannot listen on ", address,
-                                               "; is the port already in use?"));
-  }
-  return server;
+  const unsigned family = address.ss_family == AF_INET6 ? MHD_USE_DUAL_STACK : MHD_NO_FLAG;
+  server->daemon_ =
+      MHD_start_daemon(MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC | family, 0, nullptr, nullptr,
+                       Answer, &server->pages_, MHD_OPTION_SOCK_ADDR, &address,
+                       MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
+  return server->daemon_ == nullptr ? nullptr : std::move(server);
 }
 
-AdminServer::~AdminServer() {
-  mg_stop(context_);
-  mg_exit_library();
-}
+AdminServer::~AdminServer() { MHD_stop_daemon(daemon_); }
 
 int AdminServer::port() const {
-  mg_server_port port = {};
-  mg_get_server_ports(context_, 1, &port);
-  return port.port;
+  return MHD_get_daemon_info(daemon_, MHD_DAEMON_INFO_BIND_PORT)->port;
 }
 
 }  // namespace warpline::server

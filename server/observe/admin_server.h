@@ -1,14 +1,14 @@
 #ifndef WARPLINE_SERVER_OBSERVE_ADMIN_SERVER_H_
 #define WARPLINE_SERVER_OBSERVE_ADMIN_SERVER_H_
 
+#include <sys/socket.h>
+
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
-
-struct mg_context;
+struct MHD_Daemon;
 
 namespace warpline::server {
 
@@ -19,12 +19,11 @@ class AdminServer {
     bool ok = true;  // 200 or 503.
     std::string text;
   };
-  // By path. They are called on the server's own threads.
+  // By path. They are called on the server's own thread.
   using Pages = std::map<std::string, std::function<Page()>>;
 
-  // `address` is a numeric HOST:PORT.
-  static absl::StatusOr<std::unique_ptr<AdminServer>> Start(const std::string& address,
-                                                            Pages pages);
+  // Null if it cannot listen there.
+  static std::unique_ptr<AdminServer> Start(const sockaddr_storage& address, Pages pages);
   ~AdminServer();
 
   int port() const;
@@ -33,7 +32,7 @@ class AdminServer {
   explicit AdminServer(Pages pages) : pages_(std::move(pages)) {}
 
   Pages pages_;
-  mg_context* context_ = nullptr;
+  MHD_Daemon* daemon_ = nullptr;
 };
 
 }  // namespace warpline::server

@@ -55,9 +55,10 @@ absl::Status Operand::CopyElements(int64_t first, int64_t count, DType as, std::
         absl::MakeConstSpan(block, size), as, reinterpret_cast<uint16_t*>(out) + done);
     if (!unfit) continue;
     const int64_t element = first_element + first + done + *unfit;
-    return Invalid(field, ": the value ", block[*unfit], " at row ", first_row + element / columns,
-                   ", column ", element % columns, " does not fit ", DTypeName(as),
-                   as == DType::kF16 ? "; scale it down or use bf16" : "");
+    // The value itself stays out, since errors are logged and tensors never are.
+    return Invalid(field, ": the value at row ", first_row + element / columns, ", column ",
+                   element % columns, " does not fit ", DTypeName(as),
+                   as == DType::kF16 ? ", whose largest is 65504; scale it down or use bf16" : "");
   }
   return absl::OkStatus();
 }

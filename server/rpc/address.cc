@@ -5,6 +5,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <memory>
 
 #include "absl/strings/numbers.h"
@@ -48,19 +49,27 @@ absl::StatusOr<Address> ResolveAddress(const std::string& flag, const std::strin
   }
   const std::string host(absl::StripSuffix(absl::StripPrefix(text.substr(0, colon), "["), "]"));
   addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), nullptr, nullptr, &found); error != 0) {
+  if (const int error =
+          getaddrinfo(host.c_str(), absl::StrCat(address.port).c_str(), nullptr, &found);
+      error != 0) {
     return absl::InvalidArgumentError(absl::StrCat(flag, ": ", host, ": ", gai_strerror(error)));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   // IPv4 where there is a choice: "localhost" must also take callers who dial 127.0.0.1.
   const addrinfo* chosen = found;
   while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
+  std::memcpy(&address.socket, chosen->ai_addr, chosen->ai_addrlen);
   char numeric[NI_MAXHOST] = "";
   getnameinfo(chosen->ai_addr, chosen->ai_addrlen, numeric, sizeof(numeric), nullptr, 0,
               NI_NUMERICHOST);
   address.host = chosen->ai_family == AF_INET ? numeric : absl::StrCat("[", numeric, "]");
   address.local = address.host.starts_with("127.") || address.host == "[::1]";
   return address;
+}
+
+absl::Status CannotListen(const std::string& flag, const Address& address) {
+  return absl::UnavailableError(
+      absl::StrCat(flag, ": cannot listen on ", address.Text(), "; is it already in use?"));
 }
 
 }  // namespace warpline::server

@@ -1,6 +1,8 @@
 #ifndef WARPLINE_SERVER_RPC_ADDRESS_H_
 #define WARPLINE_SERVER_RPC_ADDRESS_H_
 
+#include <sys/socket.h>
+
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -12,6 +14,7 @@ struct Address {
   std::string host;  // Numeric, IPv6 in brackets; or "unix:PATH".
   int port = -1;     // -1 for a Unix socket.
   bool local = false;
+  sockaddr_storage socket = {};  // Unset for a Unix socket.
 
   // With another port, for when port 0 was asked for.
   std::string Text(int bound_port) const;
@@ -21,6 +24,8 @@ struct Address {
 // `text` is HOST:PORT or unix:PATH. A Unix socket that somebody listens on is an error, since gRPC
 // would replace it without a word. Errors start with `flag`.
 absl::StatusOr<Address> ResolveAddress(const std::string& flag, const std::string& text);
+
+absl::Status CannotListen(const std::string& flag, const Address& address);
 
 }  // namespace warpline::server
 

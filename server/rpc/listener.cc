@@ -105,10 +105,7 @@ class GrpcListener : public Listener {
     builder.RegisterService(inference_.get());
     dispatcher_ = std::make_unique<Dispatcher>(services_, builder);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrCat("--listen: cannot listen on ", address.Text(), "; is it already in use?"));
-    }
+    if (server_ == nullptr) return CannotListen("--listen", address);
     address_ = address.Text(port);
     for (const char* name : {"warpline.v1.WarplineService", "inference.GRPCInferenceService"}) {
       server_->GetHealthCheckService()->SetServingStatus(name, true);

@@ -28,8 +28,8 @@ def server_starter(bin_dir, logs):
         return started[-1]
 
     yield start
-    for server in started:
-        server.close()
+    running = [server for server in started if server.process.poll() is None]
+    assert not [server.log() for server in running if server.stop() != 0]
 
 
 @pytest.fixture
@@ -61,3 +61,9 @@ def cli(bin_dir, server):
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
     return Certificates(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture
+def start_faulty(start_server):
+    """Starts a server whose back end obeys raw.inject."""
+    return lambda *flags, **options: start_server(*flags, program="faulty-server", **options)

@@ -77,23 +77,21 @@ class Server:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split(field + ":")[1].split()[0]) * 1024
 
+    def wait(self):
+        """The exit code."""
+        try:
+            return self.process.wait(timeout=60)
+        finally:
+            self.process.kill()
+
     def stop(self):
         """Sends SIGTERM and returns the exit code."""
         self.process.terminate()
-        return self.process.wait(timeout=60)
+        return self.wait()
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
-
-    def close(self):
-        """Stops the server if the test has not, and expects a clean exit."""
-        try:
-            assert self.process.poll() is not None or self.stop() == 0, self.log()
-        finally:
-            self.kill()
-            self.process.stdin.close()
-            self.process.stdout.close()
+        self.wait()
 
 
 class Certificates:
