@@ -53,11 +53,12 @@ def generate(
     weights = upload_head(client, model, prompt)
     end = model.generation_config.eos_token_id
     output: list[int] = []
-    cache = None
+    cache: dict[str, Any] = {}
     for step in range(count):
-        unseen = prompt + output if cache is None else output[-1:]
-        body = model.base_model(torch.tensor([unseen]), past_key_values=cache, use_cache=True)
-        cache = body.get("past_key_values")
+        unseen = output[-1:] if cache else prompt + output
+        body = model.base_model(torch.tensor([unseen]), use_cache=True, **cache)
+        # The cache's name varies with the model and the version of transformers.
+        cache = {name: v for name, v in body.items() if isinstance(v, transformers.Cache)}
         result = client.sample(
             hidden=body.last_hidden_state[0, -1],
             weights=weights,

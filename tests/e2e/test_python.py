@@ -179,6 +179,15 @@ def test_masks_of_bools_and_empty_token_lists(client):
     assert set(client.sample(logits=logits, allowed_tokens=allowed[0]).tokens) == {60}
 
 
+def test_long_token_lists_count_towards_the_size_of_a_range(form, start_server):
+    server = start_server("--max-message-bytes", "4MiB")
+    seen = np.zeros((64, 70_000), np.int32)
+    with connect(form, server.target) as client:
+        logits = np.zeros((64, 2))
+        result = client.sample(logits=logits, output_tokens=seen, presence_penalty=1, top_k=1)
+    assert result.tokens.tolist() == [1] * 64
+
+
 def test_bad_rows_keep_their_numbers(client):
     probs = np.eye(ROWS, VOCABULARY)
     probs[[7, 11], 3] = np.nan
@@ -304,6 +313,15 @@ def test_threads_and_tasks_can_share_a_client(server):
 
     for a, first, second in zip(inputs, from_threads, asyncio.run(main()), strict=True):
         assert first.tolist() == second.tolist() == (a @ b.T).tolist()
+
+
+def test_calls_wait_out_a_full_server(form, start_server):
+    server = start_server("--max-message-bytes", "1MiB", "--max-admitted-bytes", "4MiB")
+    a, b = np.rint(normal(2000, 256)), np.rint(normal(2048, 256))
+    with connect(form, server.target, piece_bytes=2**19, connections=16, retry_for=60) as client:
+        for right in (b, client.put(b)):
+            assert np.array_equal(client.gemm(a, right, result_dtype="float32"), a @ b.T)
+    assert server.metric("warpline_requests_total", code="RESOURCE_EXHAUSTED") > 0
 
 
 def test_unix_socket(form, start_server, tmp_path):

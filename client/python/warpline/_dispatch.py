@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import time
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -14,6 +16,8 @@ from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
 
 _UPLOAD_POLL = 0.005
+# How long to look for a replica that lacked weights. It may have gone, or got them from elsewhere.
+_SEARCH_FOR = 10.0
 
 
 class Job(Protocol):
@@ -69,10 +73,10 @@ async def _with_handle(call: Call, channel: Any, job: Job, rows: slice, weights:
 
     # A direct call is quicker, but the replica that refuses one cannot be reached again at will.
     # So after a refusal calls take streams, until one of them meets that replica.
-    if weights.id not in pool.missing:
+    if time.monotonic() - pool.missing.get(weights.id, -math.inf) > _SEARCH_FOR:
         with contextlib.suppress(NotFoundError):
             return await _directly(call, channel, job, rows, weights.id)
-        pool.missing.add(weights.id)
+        pool.missing[weights.id] = time.monotonic()
 
     async with Stream(call, channel) as stream:
         with contextlib.suppress(NotFoundError):
@@ -88,7 +92,7 @@ async def _with_handle(call: Call, channel: Any, job: Job, rows: slice, weights:
                 raise FailedPreconditionError(
                     f"weights: a replica lacks {weights.id}, and its array has changed since put"
                 )
-            pool.missing.discard(weights.id)
+            pool.missing.pop(weights.id, None)
         finally:
             pool.uploading.release()
         await _on_stream(stream, job, rows, weights.id)

@@ -88,7 +88,7 @@ class Pool:
         self.retry_for = retry_for
         self.metadata = tuple((metadata or {}).items())
         self.answered = False  # Whether any replica ever has.
-        self.missing: set[str] = set()  # Ids of weights that some replica is known to lack.
+        self.missing: dict[str, float] = {}  # When some replica last lacked the weights, by id.
         self.uploading = threading.Lock()  # Held while such weights are uploaded again.
 
         self._credentials = _credentials(tls) if tls else None

@@ -77,6 +77,7 @@ class SampleJob:
         self._shared = pb.SampleRequest()
         self._per_row: dict[str, Sequence[Any]] = {}
         self._mask: Array | None = None
+        self._row_bytes = row_size(rows)  # With the row's share of the options.
         self._replies: dict[int, pb.SampleResponse] = {}
 
         # Every range and every retry must draw with the same seed.
@@ -91,9 +92,7 @@ class SampleJob:
                 raise
             except (AttributeError, OverflowError, TypeError, ValueError) as error:
                 raise InvalidArgumentError(f"{name}: {error}") from None
-
-        mask_bytes = 0 if self._mask is None else row_size(self._mask)
-        self.ranges = cut(len(rows), row_size(rows) + mask_bytes, piece_bytes)
+        self.ranges = cut(len(rows), self._row_bytes, piece_bytes)
 
     def _set(self, name: str, value: Any) -> None:
         if name in ("seed", "skip_bad_rows", "logprobs"):
@@ -101,14 +100,17 @@ class SampleJob:
         elif name == "allowed_tokens":
             self._mask = _bitmask(value)
             self._check_count(name, len(self._mask))
+            self._row_bytes += row_size(self._mask) if len(self._mask) > 1 else 0
         else:
             entries = _entries(name, value)
             self._check_count(name, len(entries))
             shared = len(entries) == 1 and name != "row_seeds"
             # Filling a message checks types and ranges before anything is sent.
-            getattr(self._shared if shared else pb.SampleRequest(), name).extend(entries)
+            filled = self._shared if shared else pb.SampleRequest()
+            getattr(filled, name).extend(entries)
             if not shared:
                 self._per_row[name] = entries
+                self._row_bytes += filled.ByteSize() // max(len(entries), 1)
 
     def _check_count(self, name: str, count: int) -> None:
         """Only we can check this: the server sees a range's share of the values."""
