@@ -3,6 +3,8 @@
 // chunks are added in order.
 #include "kernels/gemm/cpu.h"
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -87,6 +89,9 @@ HWY_INLINE void MultiplyTile(const Strip& strip, int column) {
     std::copy(b[j] + whole, b[j] + strip.depth, tails[j]);
   }
 
+  const int64_t next_tile =
+      column + 2 * kTileColumns <= strip.columns ? kTileColumns * strip.b_stride : 0;
+
   HWY_ALIGN float strands[kRows][kTileColumns][kStrands];
   for (int strand = 0; strand < kStrands; strand += hn::Lanes(d)) {
     Vector sums[kRows * kTileColumns];
@@ -103,7 +108,13 @@ HWY_INLINE void MultiplyTile(const Strip& strip, int column) {
         }
       }
     };
-    for (int k = 0; k < whole; k += kStrands) step(k, [&](int j) { return b[j] + k; });
+    for (int k = 0; k < whole; k += kStrands) {
+      step(k, [&](int j) {
+        // A chunk of a row is too short for the processor to learn to fetch ahead.
+        hwy::Prefetch(b[j] + k + next_tile);
+        return b[j] + k;
+      });
+    }
     if (whole < strip.depth) step(whole, [&](int j) { return tails[j]; });
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kTileColumns; ++i) {

@@ -14,11 +14,11 @@ namespace {
 // multiplying starts late.
 constexpr Tiling kForOneWave[] = {{0, 1, 1, 4}, {0, 1, 2, 4}, {1, 1, 2, 4}, {0, 1, 3, 4},
                                   {1, 1, 3, 4}, {0, 1, 4, 4}, {1, 2, 2, 4}, {1, 1, 4, 4},
-                                  {1, 2, 3, 4}, {2, 2, 2, 4}, {2, 2, 4, 4}};
+                                  {1, 2, 3, 4}, {3, 2, 2, 4}, {3, 2, 4, 4}};
 
 // By rows. All but the last leave room for several blocks on a multiprocessor, so that one block's
 // start and end hide behind the others' work.
-constexpr Tiling kForManyWaves[] = {{0, 1, 2, 2}, {2, 1, 2, 2}, {3, 1, 4, 4}, {3, 2, 4, 6}};
+constexpr Tiling kForManyWaves[] = {{2, 1, 2, 3}, {3, 1, 2, 2}, {4, 1, 4, 4}, {4, 2, 4, 6}};
 
 Tiling Preferred(int64_t m, int64_t n, int multiprocessors) {
   for (const Tiling& tiling : kForOneWave) {

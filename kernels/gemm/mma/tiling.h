@@ -26,8 +26,8 @@ struct WarpTile {
   int columns;
   int slabs;
 };
-inline constexpr std::array<WarpTile, 4> kWarpTiles = {
-    {{16, 16, 4}, {32, 16, 4}, {32, 32, 2}, {64, 32, 1}}};
+inline constexpr std::array<WarpTile, 5> kWarpTiles = {
+    {{16, 16, 4}, {32, 16, 4}, {16, 32, 2}, {32, 32, 2}, {64, 32, 1}}};
 
 struct Tiling {
   int kernel;  // An index into kWarpTiles.

@@ -14,6 +14,8 @@ namespace {
 constexpr int kHeatRounds = 3;
 constexpr int kFinalRounds = 13;
 constexpr size_t kFinalists = 6;
+// A smaller lead over our kernel is within the trials' error, and ours is cheaper to launch.
+constexpr float kLeadNeeded = 1.02F;
 
 struct Candidate {
   GemmPlan plan;
@@ -89,7 +91,9 @@ absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms sug
     if (finalists.size() == kFinalists) break;
   }
   Race(finalists, kFinalRounds, tried, trials);
-  return finalists.front().plan;
+  const auto ours = std::ranges::find_if(finalists, [](const Candidate& c) { return !c.plan; });
+  return finalists.front().time() * kLeadNeeded < ours->time() ? finalists.front().plan
+                                                               : GemmPlan();
 }
 
 }  // namespace warpline::kernels

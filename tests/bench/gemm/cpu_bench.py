@@ -13,11 +13,13 @@ import numpy as np
 
 def milliseconds(call: Callable[[], object]) -> float:
     # OpenBLAS's threads spin for a while after a product, which would slow the other side.
-    time.sleep(0.12)
+    time.sleep(0.25)
     call()
-    start = time.perf_counter()
-    call()
-    return 1000 * (time.perf_counter() - start)
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < 0.05:
+        call()
+        calls += 1
+    return 1000 * elapsed / calls
 
 
 def main() -> None:

@@ -101,6 +101,7 @@ TEST(ChoosePlanTest, TakesTheFastestDespiteDisturbance) {
 
 TEST(ChoosePlanTest, KeepsOurKernelUnlessBeaten) {
   EXPECT_EQ(Choose(20, {{1.1}, {2}}), kOurs);
+  EXPECT_EQ(Choose(20, {{0.99}}), kOurs);
   EXPECT_EQ(Choose(20, {}), kOurs);
 }
 
