@@ -23,8 +23,9 @@ __global__ void FillTrialRows(uint16_t* rows, DType dtype, uint32_t count, uint3
     const uint32_t mirrored = min(column, k - 1 - column);
     const float uniform = static_cast<int32_t>(Mix(row * k + mirrored + 1)) * 0x1p-30F;
     // Cubing spreads the exponents, without which short sums would be exact.
-    const float value =
-        uniform * uniform * (row % 2 == 1 && column != mirrored ? -uniform : uniform);
+    float value = uniform * uniform * uniform;
+    if (row % 2 == 1 && column != mirrored) value = -value;
+    if (row % 8 == 6) value *= dtype == DType::kF16 ? 0x1p-18F : 0x1p-130F;
     rows[i] = dtype == DType::kF16 ? __half_as_ushort(__float2half_rn(value))
                                    : __bfloat16_as_ushort(__float2bfloat16_rn(value));
   }

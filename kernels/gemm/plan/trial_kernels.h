@@ -12,7 +12,8 @@ namespace warpline::kernels {
 
 // Fills `count` elements (under 2^31) with random rows of `k`. Even rows read the same backwards
 // and odd rows change sign, so the product of an even and an odd row is nothing but rounding error.
-// That shows the order of summation even in a result of eight bits.
+// That shows the order of summation even in a result of eight bits. Every eighth row is subnormal,
+// to show flushing and the sign of a zero.
 cudaError_t LaunchFillTrialRows(void* rows, DType dtype, int64_t count, int64_t k,
                                 cudaStream_t stream);
 
