@@ -1,0 +1,20 @@
+# Loads the weights named "head" at start, from the claim warpline-weights, which you provide.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: Deployment, name: warpline}
+    patch: |-
+      - op: add
+        path: /spec/template/spec/containers/0/args/-
+        value: --preload=$(PRELOAD)
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: PRELOAD, value: "head=/weights/model.safetensors:lm_head.weight"}
+      - op: add
+        path: /spec/template/spec/containers/0/volumeMounts/-
+        value: {name: weights, mountPath: /weights, readOnly: true}
+      - op: add
+        path: /spec/template/spec/volumes/-
+        value:
+          name: weights
+          persistentVolumeClaim: {claimName: warpline-weights, readOnly: true}

@@ -1,0 +1,71 @@
+"""Renders the Kubernetes manifests, and reads them as a kubelet would."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from harness import ROOT
+
+K8S = ROOT / "deploy/k8s"
+OVERLAYS = ("b200", "hopper", "cpu")
+COMPONENTS = ("preload", "runtime-class", "monitoring", "autoscaling")
+
+
+def require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"not on PATH: {', '.join(missing)}; see docs/deployment.md")
+
+
+def run(*command, **options):
+    """The output of a command that must succeed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@functools.cache
+def render(overlay, *components):
+    require("kubectl")
+    with tempfile.TemporaryDirectory() as site:
+        k8s = os.path.relpath(K8S, site)
+        kustomization = {
+            "resources": [f"{k8s}/overlays/{overlay}"],
+            "components": [f"{k8s}/components/{name}" for name in components],
+        }
+        Path(site, "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+        return run("kubectl", "kustomize", site)
+
+
+def objects(kind, *site):
+    return [one for one in yaml.safe_load_all(render(*site)) if one["kind"] == kind]
+
+
+def pod_spec(*site):
+    (deployment,) = objects("Deployment", *site)
+    return deployment["spec"]["template"]["spec"]
+
+
+def environment(container):
+    return {one["name"]: one["value"] for one in container.get("env", [])}
+
+
+def arguments(container):
+    variables = environment(container)
+    return [
+        re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], argument)
+        for argument in container.get("args", [])
+    ]
+
+
+def flags(container):
+    return dict(argument.split("=", 1) for argument in arguments(container))
+
+
+def port_number(container, name):
+    return {port["name"]: port["containerPort"] for port in container["ports"]}[name]

@@ -1,0 +1,142 @@
+"""The rendered containers and the documented certificates, with the real programs."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import warpline
+import yaml
+from deploy_manifests import K8S, OVERLAYS, flags, objects, pod_spec, port_number, run
+from deploy_pods import SERVICE_NAMES, Network
+from harness import ROOT, wait_until
+from safetensors.numpy import save_file
+
+MAKE_CERTIFICATES = ROOT / "deploy/make-certificates.sh"
+
+
+@pytest.fixture
+def sources(tmp_path):
+    run(MAKE_CERTIFICATES, tmp_path / "certs")
+    (tmp_path / "weights").mkdir()
+    head = {"lm_head.weight": np.ones((100, 8), np.float16)}
+    save_file(head, tmp_path / "weights/model.safetensors")
+    return {
+        "warpline-server-tls": tmp_path / "certs/server",
+        "warpline-client-tls": tmp_path / "certs/client",
+        "warpline-weights": tmp_path / "weights",
+    }
+
+
+@pytest.fixture
+def network(bin_dir, tmp_path):
+    with Network(bin_dir, tmp_path) as network:
+        yield network
+
+
+def call(network, sources, *args):
+    """Runs `warpline` in the verify Job's pod."""
+    spec = yaml.safe_load((K8S / "verify-job.yaml").read_text())["spec"]["template"]["spec"]
+    spec["containers"][0]["command"] = ["warpline", *args]
+    pod = network.start(spec, sources)
+    return pod.wait(), pod.log()
+
+
+def test_the_container_serves_under_each_name_and_drains(network, sources):
+    spec = pod_spec("cpu", "preload", "monitoring")
+    server = network.start(spec, sources)
+    server.await_probes()
+    (service,) = objects("Service", "cpu")
+    (port,) = service["spec"]["ports"]
+    # A headless Service translates no ports.
+    assert port["port"] == port_number(spec["containers"][0], port["targetPort"])
+    for name in SERVICE_NAMES:
+        code, output = call(network, sources, "list", f"--target=dns:///{name}:{port['port']}")
+        assert (code, output.split()[-1]) == (0, "head"), output
+    assert call(network, sources, "list", "--tls-cert=", "--tls-key=")[0] == 1
+    (monitor,) = objects("PodMonitor", "cpu", "monitoring")
+    (scrape,) = monitor["spec"]["podMetricsEndpoints"]
+    assert server.get(scrape["port"], scrape["path"]) == 200
+
+    server.terminate()
+    assert wait_until(lambda: (status := server.probe("readiness")) != 200 and [status]) == [503]
+    assert server.probe("liveness") == 200
+    assert server.wait(spec["terminationGracePeriodSeconds"]) == 0
+
+
+@pytest.mark.parametrize("overlay", ["b200", "hopper"])
+def test_a_gpu_container_without_a_gpu_fails_for_that_reason_alone(network, sources, overlay):
+    spec = pod_spec(overlay)
+    server = network.start(spec, sources)
+    assert server.wait() == 1
+    assert "cuda" in json.loads(server.log().splitlines()[-1])["error"].lower()
+    args = spec["containers"][0]["args"]
+    args[args.index("--backend=cuda")] = "--backend=cpu"
+    network.start(spec, sources).await_probes()
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_drain_fits_the_grace_period(overlay):
+    spec = pod_spec(overlay)
+    given = flags(spec["containers"][0])
+    last_launches = 2
+    drain = int(given["--drain-delay"]) + int(given["--drain-timeout"]) + last_launches
+    assert drain < spec["terminationGracePeriodSeconds"]
+
+
+def test_policies_open_each_port_of_the_servers_pods_and_nothing_else():
+    (deployment,) = objects("Deployment", "b200", "monitoring")
+    template = deployment["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    opened = {}
+    for policy in objects("NetworkPolicy", "b200", "monitoring"):
+        assert policy["spec"]["podSelector"]["matchLabels"] == template["metadata"]["labels"]
+        assert "egress" not in policy["spec"]
+        (rule,) = policy["spec"]["ingress"]
+        assert rule["from"]
+        opened[policy["metadata"]["name"]] = rule["ports"]
+    assert opened == {
+        "warpline": [{"port": port_number(container, "grpc")}],
+        "warpline-metrics": [{"port": port_number(container, "admin")}],
+    }
+
+
+def serve_with(start_server, folder):
+    identity = ["--tls-cert", folder / "tls.crt", "--tls-key", folder / "tls.key"]
+    return start_server(*identity, "--tls-client-ca", folder / "ca.crt")
+
+
+def admits(server, folder, name):
+    files = {"ca": folder / "ca.crt", "cert": folder / "tls.crt", "key": folder / "tls.key"}
+    with warpline.Client(server.target, tls=warpline.Tls(**files, server_name=name)) as client:
+        try:
+            return client.sample(np.float32([[0, 1]])).tokens.tolist() == [1]
+        except warpline.UnavailableError:
+            return False
+
+
+def test_certificates_are_good_for_one_service_and_one_role(start_server, tmp_path):
+    run(MAKE_CERTIFICATES, tmp_path, "team", "example.test")
+    server = serve_with(start_server, tmp_path / "server")
+    assert admits(server, tmp_path / "client", "warpline.team.svc.example.test")
+    assert not admits(server, tmp_path / "client", "warpline.warpline.svc")
+    assert not admits(server, tmp_path / "server", "warpline.team.svc")
+    assert not [key for key in tmp_path.rglob("*.key") if key.stat().st_mode & 0o077]
+
+
+def test_renewed_certificates_work_with_the_old_ones(start_server, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    run(MAKE_CERTIFICATES, old)
+    shutil.copytree(old, new)
+    run(MAKE_CERTIFICATES, new)
+    assert (old / "server/tls.crt").read_text() != (new / "server/tls.crt").read_text()
+    assert admits(serve_with(start_server, new / "server"), old / "client", "warpline")
+    assert admits(serve_with(start_server, old / "server"), new / "client", "warpline")
+
+
+def test_a_lost_authority_is_not_silently_replaced(tmp_path):
+    run(MAKE_CERTIFICATES, tmp_path)
+    (tmp_path / "ca.key").unlink()
+    done = subprocess.run([MAKE_CERTIFICATES, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, "no ca.key" in done.stderr) == (1, True)
