@@ -92,7 +92,7 @@ def test_ranges_share_a_seed_and_take_several_connections(form, scripted):
 
 @both_forms
 def test_passing_failures_are_retried_with_the_same_request(form, scripted):
-    scripted.fail_with(STOPPING, BUSY, STOPPING, BUSY)
+    scripted.fail_with(STOPPING, BUSY, (Code.CANCELLED, "CANCELLED"), BUSY)
     with connect(form, scripted.target) as client:
         assert len(client.sample(PROBS).tokens) == 12
     assert scripted.requests == [scripted.requests[0]] * 5
@@ -213,6 +213,13 @@ def test_a_closed_client_says_so(form, scripted):
         client.close()
         with pytest.raises(RuntimeError, match="the client is closed"):
             client.sample(PROBS)
+
+
+def test_closing_ends_a_call_under_way(scripted):
+    client = warpline.Client(scripted.target)
+    scripted.fail = lambda request: client.close()
+    with pytest.raises(RuntimeError, match="the client is closed"):
+        client.sample(PROBS)
 
 
 def test_framing_agrees_with_protobuf():

@@ -74,7 +74,7 @@ def test_jobs_survive_a_killed_and_a_restarted_replica(form, count, start_server
         try:
             wait_until(lambda: working.done() or all(map(is_used, servers)))
             servers[0].kill()
-            servers[1].kill()
+            servers[1].stop()
             empty = start_server("--listen", servers[1].target)
             wait_until(lambda: working.done() or is_used(empty))
             so_far = len(finished)

@@ -43,6 +43,7 @@ class Call:
 
     def start(self, channel: Any, shape: str, method: str, request: Any) -> Any:
         """Starts an RPC with raw bytes as its messages. `shape` is such as "unary_stream"."""
+        self.pool.check_open()
         left = self._deadline - time.monotonic()
         return getattr(channel, shape)(f"/warpline.v1.WarplineService/{method}")(
             request, timeout=left if left < _LONGEST_TIMEOUT else None, metadata=self.pool.metadata
@@ -55,8 +56,9 @@ class Call:
             yield
         except grpc.RpcError as error:
             code, message = error.code(), error.details() or ""
-            # grpc.aio reports a write that meets a lost connection as an internal error.
-            if code == grpc.StatusCode.UNAVAILABLE or message == "Internal error from Core":
+            # gRPC cancels the calls that reach a server as it shuts down, and grpc.aio reports a
+            # write that meets a lost connection as an internal error.
+            if code.name in ("UNAVAILABLE", "CANCELLED") or message == "Internal error from Core":
                 raise UnavailableError(f"{self.pool.target} is unavailable: {message}") from None
             raise from_status(code.value[0], message) from None
         self.pool.answered = True

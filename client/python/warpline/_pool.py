@@ -103,12 +103,15 @@ class Pool:
     def next_channel(self) -> Any:
         """Takes the channels in turn. They open on first use, as grpc.aio's need a running loop."""
         with self._mutex:
-            if self._closed:
-                raise RuntimeError("the client is closed")
+            self.check_open()
             index = next(self._turns) % self.connections
             if index == len(self._channels):
                 self._channels.append(self._open())
             return self._channels[index]
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the client is closed")
 
     async def close(self) -> None:
         with self._mutex:
