@@ -2,7 +2,10 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "client/async_calls.h"
 #include "client/operations.h"
 #include "client/weights_source.h"
@@ -18,6 +21,20 @@ using client::Session;
 absl::Status CheckRange(const char* field, int64_t value, int64_t most) {
   if (value >= 1 && value <= most) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(field, ": got ", value, ", expected 1 to ", most));
+}
+
+// gRPC would take a port modulo 65,536, and connect to whatever is there.
+absl::Status CheckTarget(absl::string_view target) {
+  if (target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
+  if (absl::StartsWith(target, "unix:")) return absl::OkStatus();
+  for (const absl::string_view address : absl::StrSplit(target, ',')) {
+    const size_t colon = address.rfind(':');
+    int64_t port = 0;
+    if (colon != address.npos && absl::SimpleAtoi(address.substr(colon + 1), &port)) {
+      WARPLINE_RETURN_IF_ERROR(CheckRange("the target's port", port, 65535));
+    }
+  }
+  return absl::OkStatus();
 }
 
 // Every call that borrows goes through here.
@@ -70,7 +87,7 @@ struct Client::Impl {
 };
 
 absl::StatusOr<Client> Client::Create(ClientOptions options) {
-  if (options.target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
+  WARPLINE_RETURN_IF_ERROR(CheckTarget(options.target));
   WARPLINE_RETURN_IF_ERROR(CheckRange("connections", options.connections, 256));
   WARPLINE_RETURN_IF_ERROR(CheckRange("piece_bytes", options.piece_bytes, int64_t{1} << 30));
   WARPLINE_RETURN_IF_ERROR(CheckRange("max_async_calls", options.max_async_calls, 4096));
