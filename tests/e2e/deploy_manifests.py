@@ -51,12 +51,16 @@ def pod_spec(*site):
     return deployment["spec"]["template"]["spec"]
 
 
-def environment(container):
-    return {one["name"]: one["value"] for one in container.get("env", [])}
+def environment(container, pod_ip):
+    fields = {"status.podIP": pod_ip}
+    return {
+        one["name"]: one.get("value") or fields[one["valueFrom"]["fieldRef"]["fieldPath"]]
+        for one in container["env"]
+    }
 
 
-def arguments(container):
-    variables = environment(container)
+def arguments(container, pod_ip):
+    variables = environment(container, pod_ip)
     return [
         re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], argument)
         for argument in container.get("args", [])
@@ -64,7 +68,7 @@ def arguments(container):
 
 
 def flags(container):
-    return dict(argument.split("=", 1) for argument in arguments(container))
+    return dict(argument.split("=", 1) for argument in arguments(container, "127.0.0.1"))
 
 
 def port_number(container, name):

@@ -12,14 +12,11 @@ import pytest
 from deploy_manifests import arguments, environment, port_number, require
 from harness import ROOT, wait_until
 
-# Not 127.0.0.1, so that a server that listens only there fails, as it would in a cluster.
-POD_IP = "127.0.0.2"
-SERVICE_NAMES = [
-    "warpline",
-    "warpline.warpline",
-    "warpline.warpline.svc",
-    "warpline.warpline.svc.cluster.local",
-]
+SERVICE = "warpline.warpline.svc.cluster.local"
+RESOLV_CONF = """nameserver 127.0.0.1
+search warpline.svc.cluster.local svc.cluster.local cluster.local
+options ndots:5
+"""
 SYSTEM = ["/usr", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
 
 
@@ -28,23 +25,30 @@ def entrypoint():
 
 
 class Network(contextlib.ExitStack):
-    """A network namespace with only loopback in it, where the Service's names lead to POD_IP."""
+    """A network namespace with only loopback in it, and a DNS server that knows the Service."""
 
-    def __init__(self, bin_dir, folder):
+    # Not 127.0.0.1, so that a server that listens only there fails, as it would in a cluster.
+    def __init__(self, bin_dir, folder, pod_ip="127.0.0.2"):
         super().__init__()
-        require("bwrap", "curl", "ip", "nsenter", "unshare")
+        require("bwrap", "curl", "dnsmasq", "ip", "nsenter", "unshare")
         trial = ["unshare", "-rn", "bwrap", "--bind", "/", "/", "--unshare-all", "--proc", "/proc"]
         refusal = subprocess.run([*trial, "true"], capture_output=True, text=True)
         if refusal.returncode != 0:
             pytest.skip(f"this machine allows no user namespaces: {refusal.stderr}")
-        self.bin_dir, self.folder = bin_dir, folder
-        self.hosts = folder / "hosts"
-        self.hosts.write_text("".join(f"{POD_IP} {name}\n" for name in SERVICE_NAMES))
+        self.bin_dir, self.folder, self.pod_ip = bin_dir, folder, pod_ip
         hold = ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo up && exec cat"]
         holder = subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.enter_context(holder)
         assert holder.stdout.readline() == b"up\n"
         self.enter = ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"]
+
+        self.resolv_conf = folder / "resolv.conf"
+        self.resolv_conf.write_text(RESOLV_CONF)
+        dns = ["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv"]
+        dns += ["--local=/#/", f"--host-record={SERVICE},{pod_ip}"]
+        server = self.enter_context(subprocess.Popen([*self.enter, *dns], stderr=subprocess.PIPE))
+        self.callback(server.kill)
+        assert b"started" in server.stderr.readline()
 
     def start(self, spec, sources):
         """`sources` has the folder of each Secret and claim that the pod names."""
@@ -58,7 +62,7 @@ class Pod:
         self._network = network
         (self._container,) = spec["containers"]
         command = self._container.get("command", entrypoint())
-        command = [*command, *arguments(self._container)]
+        command = [*command, *arguments(self._container, network.pod_ip)]
         self._log = Path(tempfile.mkdtemp(dir=network.folder)) / "log"
         reader, writer = os.pipe()
         sandbox = ["bwrap", "--info-fd", writer, *self._options(spec, sources), *command]
@@ -74,7 +78,8 @@ class Pod:
         network, user = self._network, spec["securityContext"]
         yield from ["--unshare-user", "--uid", user["runAsUser"], "--gid", user["runAsGroup"]]
         yield from ["--unshare-pid", "--as-pid-1", "--die-with-parent", "--cap-drop", "ALL"]
-        yield from ["--proc", "/proc", "--dev", "/dev", "--ro-bind", network.hosts, "/etc/hosts"]
+        yield from ["--proc", "/proc", "--dev", "/dev"]
+        yield from ["--ro-bind", network.resolv_conf, "/etc/resolv.conf"]
         for path in SYSTEM:
             yield from ["--ro-bind-try", path, path]
         for program in ("warpline", "warpline-server"):
@@ -88,13 +93,15 @@ class Pod:
                     yield from ["--ro-bind", sources[name], mount["mountPath"]]
         assert self._container["securityContext"]["readOnlyRootFilesystem"]
         yield from ["--remount-ro", "/", "--clearenv", "--setenv", "PATH", "/programs"]
-        for name, value in environment(self._container).items():
+        for name, value in environment(self._container, network.pod_ip).items():
             yield from ["--setenv", name, value]
 
     def get(self, port, path):
         """The HTTP status from the pod's address, or 0 if nothing answers."""
-        url = f"http://{POD_IP}:{port_number(self._container, port)}{path}"
-        curl = ["curl", "-s", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}", url]
+        ip = self._network.pod_ip
+        host = f"[{ip}]" if ":" in ip else ip
+        url = f"http://{host}:{port_number(self._container, port)}{path}"
+        curl = ["curl", "-gs", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}", url]
         return int(subprocess.run([*self._network.enter, *curl], capture_output=True).stdout)
 
     def probe(self, kind):

@@ -9,7 +9,7 @@ import pytest
 import warpline
 import yaml
 from deploy_manifests import K8S, OVERLAYS, flags, objects, pod_spec, port_number, run
-from deploy_pods import SERVICE_NAMES, Network
+from deploy_pods import SERVICE, Network
 from harness import ROOT, wait_until
 from safetensors.numpy import save_file
 
@@ -35,10 +35,12 @@ def network(bin_dir, tmp_path):
         yield network
 
 
-def call(network, sources, *args):
-    """Runs `warpline` in the verify Job's pod."""
+def call(network, sources, *args, without=()):
+    """Runs `warpline` in the verify Job's pod, less some of its environment."""
     spec = yaml.safe_load((K8S / "verify-job.yaml").read_text())["spec"]["template"]["spec"]
-    spec["containers"][0]["command"] = ["warpline", *args]
+    (container,) = spec["containers"]
+    container["command"] = ["warpline", *args]
+    container["env"] = [one for one in container["env"] if one["name"] not in without]
     pod = network.start(spec, sources)
     return pod.wait(), pod.log()
 
@@ -51,10 +53,12 @@ def test_the_container_serves_under_each_name_and_drains(network, sources):
     (port,) = service["spec"]["ports"]
     # A headless Service translates no ports.
     assert port["port"] == port_number(spec["containers"][0], port["targetPort"])
-    for name in SERVICE_NAMES:
+    for name in ("warpline", "warpline.warpline", "warpline.warpline.svc", SERVICE):
         code, output = call(network, sources, "list", f"--target=dns:///{name}:{port['port']}")
         assert (code, output.split()[-1]) == (0, "head"), output
-    assert call(network, sources, "list", "--tls-cert=", "--tls-key=")[0] == 1
+    code, output = call(network, sources, "list", without=("WARPLINE_TLS_CERT", "WARPLINE_TLS_KEY"))
+    assert code == 1, output
+    assert "peer did not return a certificate" in server.log()
     (monitor,) = objects("PodMonitor", "cpu", "monitoring")
     (scrape,) = monitor["spec"]["podMetricsEndpoints"]
     assert server.get(scrape["port"], scrape["path"]) == 200
@@ -63,6 +67,15 @@ def test_the_container_serves_under_each_name_and_drains(network, sources):
     assert wait_until(lambda: (status := server.probe("readiness")) != 200 and [status]) == [503]
     assert server.probe("liveness") == 200
     assert server.wait(spec["terminationGracePeriodSeconds"]) == 0
+
+
+def test_the_container_serves_on_an_ipv6_cluster(bin_dir, tmp_path, sources):
+    with Network(bin_dir, tmp_path, pod_ip="::1") as network:
+        if "::1" not in run(*network.enter, "ip", "address"):
+            pytest.skip("this kernel has no IPv6")
+        network.start(pod_spec("cpu"), sources).await_probes()
+        code, output = call(network, sources, "info")
+        assert code == 0, output
 
 
 @pytest.mark.parametrize("overlay", ["b200", "hopper"])

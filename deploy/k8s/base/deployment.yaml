@@ -35,8 +35,9 @@ spec:
         - name: server
           image: warpline
           args:
+            # To gRPC, this means IPv6 as well. The brackets below suit either kind of address.
             - --listen=0.0.0.0:50051
-            - --admin-listen=0.0.0.0:9090
+            - --admin-listen=[$(POD_IP)]:9090
             - --tls-cert=/etc/warpline/tls/tls.crt
             - --tls-key=/etc/warpline/tls/tls.key
             - --tls-client-ca=/etc/warpline/tls/ca.crt
@@ -49,8 +50,11 @@ spec:
             - --max-receiving=$(MAX_RECEIVING)
             - --max-admitted-bytes=$(MAX_ADMITTED_BYTES)
             - --max-weights-bytes=$(MAX_WEIGHTS_BYTES)
-          # Variables, so that a patch can change a limit by name.
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            # Variables, so that a patch can change a limit by name.
             - {name: MAX_MESSAGE_BYTES, value: 256MiB}
             - {name: MAX_RECEIVING, value: "16"}
             - {name: MAX_ADMITTED_BYTES, value: 2GiB}
