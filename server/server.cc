@@ -87,19 +87,19 @@ class Server {
     return absl::OkStatus();
   }
 
-  // Returns whether the lanes are all idle, so that the server can be destroyed.
+  // Returns whether the server can be destroyed without waiting.
   bool Stop() {
     listener_->ReportNotServing();
     if (!failed_) {
       log_.Write(Log::Level::kInfo, "draining");
       std::this_thread::sleep_for(config_.drain_delay);
     }
-    listener_->Drain(failed_ ? kFatalGrace : config_.drain_timeout);
+    const bool closed = listener_->Drain(failed_ ? kFatalGrace : config_.drain_timeout);
     const Clock::time_point start = Clock::now();
     while (!failed_ && engine_->stats().busy_lanes > 0 && Clock::now() - start < kLaunchGrace) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    return !failed_ && engine_->stats().busy_lanes == 0;
+    return closed && !failed_ && engine_->stats().busy_lanes == 0;
   }
 
   bool failed() const { return failed_; }
@@ -205,7 +205,7 @@ int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware) 
   sigwait(&signals, &signal);
   const bool idle = server.Stop();
   log.Write(Log::Level::kInfo, "stopped");
-  // A lane that is stuck in the driver can be neither joined nor freed.
+  // A lane that is stuck in the driver cannot be joined, and an idle client is not worth the wait.
   if (!idle) std::_Exit(server.failed() ? 1 : 0);
   return 0;
 }

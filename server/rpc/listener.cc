@@ -7,6 +7,7 @@
 #include <openssl/ssl.h>
 
 #include <algorithm>
+#include <future>
 
 #include "absl/strings/str_cat.h"
 #include "server/backend/cpu_backend.h"
@@ -19,6 +20,8 @@ namespace {
 
 constexpr int kStreamsPerConnection = 256;
 constexpr int kControlThreads = 64;
+// For the last replies to leave the sockets.
+constexpr std::chrono::milliseconds kLinger(250);
 
 int Milliseconds(Seconds time) { return static_cast<int>(time.count() * 1000); }
 
@@ -124,11 +127,19 @@ class GrpcListener : public Listener {
     server_->GetHealthCheckService()->Shutdown();
   }
 
-  void Drain(Seconds grace) override {
+  bool Drain(Seconds grace) override {
     services_.draining = true;
     dispatcher_->Drain();
-    server_->Shutdown(std::chrono::system_clock::now() +
-                      std::chrono::milliseconds(Milliseconds(grace)));
+    const auto deadline =
+        std::chrono::system_clock::now() + std::chrono::milliseconds(Milliseconds(grace));
+    shutdown_ = std::async(std::launch::async, [this, deadline] { server_->Shutdown(deadline); });
+    // gRPC waits for each client to acknowledge, which an idle one may not do for many seconds.
+    for (bool quiet = false; !quiet;) {
+      const bool was_quiet = streams() == 0;
+      if (shutdown_.wait_for(kLinger) == std::future_status::ready) return true;
+      quiet = was_quiet && streams() == 0;
+    }
+    return false;
   }
 
  private:
@@ -138,6 +149,7 @@ class GrpcListener : public Listener {
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Dispatcher> dispatcher_;
   std::string address_;
+  std::future<void> shutdown_;
 };
 
 }  // namespace

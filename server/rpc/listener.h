@@ -30,8 +30,9 @@ class Listener {
   virtual int64_t streams() const = 0;
   virtual void ReportNotServing() = 0;
 
-  // Takes no more calls, gives those in progress `grace` to finish, and cancels the rest.
-  virtual void Drain(Seconds grace) = 0;
+  // Takes no more calls, gives those in progress `grace` to finish, and cancels the rest. Returns
+  // false if only idle connections are left. Destroying the listener would wait for those.
+  virtual bool Drain(Seconds grace) = 0;
 };
 
 }  // namespace warpline::server

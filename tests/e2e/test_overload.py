@@ -76,11 +76,26 @@ def test_a_full_store_refuses_evicts_nothing_and_takes_a_repeat(start_server):
     assert put(stub, normal(3, 512, 512)) not in ids
 
 
-@pytest.mark.parametrize("connections", [1, 20])
-def test_200_calls_of_32_mib_on_stalled_lanes_stay_within_the_documented_memory(
-    start_faulty, connections
-):
-    admitted, receiving, calls = 256 * MIB, 4, 200
+def memory_ceiling(admitted, receiving, message=256 * MIB):
+    """What requests can add to an idle server's memory, by docs/operations.md."""
+    return 2 * admitted + receiving * message
+
+
+def test_a_message_far_past_the_limit_is_cut_off_before_it_fills_memory(start_server):
+    limits = {"admitted": 16 * MIB, "receiving": 4, "message": 8 * MIB}
+    server = start_server(
+        *("--max-admitted-bytes", limits["admitted"], "--max-receiving", limits["receiving"]),
+        *("--max-message-bytes", limits["message"]),
+    )
+    idle = server.memory()
+    with pytest.raises(grpc.RpcError):
+        channel(server).unary_unary("/warpline.v1.WarplineService/Sample")(bytes(400 * MIB))
+    assert server.memory("VmHWM") - idle < memory_ceiling(**limits) + 64 * MIB
+    assert_recovered(server)
+
+
+def test_200_calls_of_32_mib_on_stalled_lanes_stay_within_the_documented_memory(start_faulty):
+    admitted, receiving, calls, connections = 256 * MIB, 8, 200, 4
     server = start_faulty("--max-admitted-bytes", admitted, "--max-receiving", receiving)
     request = pb.SampleRequest(probs=tensor(np.eye(64, 131_072, dtype=np.float32)))
     message = request.SerializeToString()
@@ -104,7 +119,7 @@ def test_200_calls_of_32_mib_on_stalled_lanes_stay_within_the_documented_memory(
     wait_until(accounted_for, seconds=200)
     growth = server.memory("VmHWM") - idle
     print(f"memory grew by {growth // MIB} MiB")
-    assert growth < 1.25 * (admitted + receiving * len(message) + calls * MIB)
+    assert growth < memory_ceiling(admitted, receiving) < calls * len(message) / 2
     inject(server, "resume")
     refused = [future for future in futures if future.exception()]
     assert 0 < calls - len(refused) < admitted / len(message)

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: tests/gpu/pack.sh BUILD
+#
+# Packs BUILD/warpline-bundle.tar.xz: programs, tests and benchmarks with their libraries. The host
+# supplies glibc, libstdc++, the driver and CUDA.
+set -euo pipefail
+build=$(realpath "$1")
+cd "$(dirname "$0")/../.."
+bundle=$build/warpline-bundle
+rm -rf "$bundle"
+mkdir -p "$bundle/build/bin" "$bundle/build/lib"
+
+for program in "$build"/bin/*; do
+  packed=$bundle/build/bin/${program##*/}
+  strip -o "$packed" "$program"
+  # The old kind of path, because libraries inherit it.
+  # shellcheck disable=SC2016
+  patchelf --force-rpath --set-rpath '$ORIGIN/../lib:/usr/local/cuda/lib64' "$packed"
+done
+ldd "$build"/bin/* | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
+  grep -Ev '/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cuda|cudart|cublas|cublasLt))\.so' |
+  xargs cp --dereference --target-directory "$bundle/build/lib"
+tar --create --exclude __pycache__ README.md pyproject.toml docs client/python client/examples \
+  proto/warpline tests/{bench,e2e,gpu} | tar --extract --directory "$bundle"
+tar --create --use-compress-program 'xz -T0 -1' --file "$bundle.tar.xz" --directory "$build" warpline-bundle
+echo "Packed $bundle.tar.xz. On the GPU host, unpack it and run warpline-bundle/tests/gpu/run.sh"

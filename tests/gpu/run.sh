@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Usage: tests/gpu/run.sh [kernels] [sanitizer] [server] [soak]
+#
+# The tests that matter on a GPU, from a checkout or a bundle; with no argument, all but the soak.
+# They fail if no GPU answers. `server` and `soak` need Python with tests/requirements.txt.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+export WARPLINE_REQUIRE_GPU=1
+
+kernels() {
+  build/bin/gemm_test --gtest_brief=1
+  build/bin/sampling_test --gtest_brief=1
+}
+
+sanitizer() {
+  for tool in memcheck racecheck; do
+    check=(compute-sanitizer --tool "$tool" --error-exitcode 1)
+    "${check[@]}" build/bin/gemm_test --gtest_brief=1 --gtest_filter='GEMMFILTER'
+    "${check[@]}" build/bin/sampling_test --gtest_brief=1 --gtest_filter='SAMPLINGFILTER'
+  done
+}
+
+server() {
+  python3 -m pytest -q tests/e2e/test_{api,api_errors,draw_spec,faults,real_rows,run_stream}.py
+}
+
+soak() { python3 -m pytest -q -s tests/e2e/test_soak.py; }
+
+(($#)) || set -- kernels sanitizer server
+for part; do "$part"; done
