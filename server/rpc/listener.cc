@@ -1,5 +1,6 @@
 #include "server/rpc/listener.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/security/tls_credentials_options.h>
@@ -98,6 +99,8 @@ class GrpcListener : public Listener {
   }
 
   absl::Status Open(const Config& config, const Address& address) {
+    // Never undone: unloading gRPC at exit waits up to 10 s for one of its pollers.
+    grpc_init();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
