@@ -37,7 +37,8 @@ int64_t Budget::used() const {
 void Budget::Return(const std::string& connection, int64_t amount) {
   const Lock lock(mutex_);
   used_ -= amount;
-  if ((held_[connection] -= amount) == 0) held_.erase(connection);
+  held_[connection] -= amount;
+  if (held_[connection] == 0) held_.erase(connection);
 }
 
 }  // namespace warpline::server

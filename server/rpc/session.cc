@@ -225,11 +225,11 @@ void Session::Advance(Entry& entry) {
   }
   if (entry.steps.empty()) return;
   entry.running = true;
-  services_.engine.Submit(
-      entry.steps.front().job, entry.deadline,
-      [this, &entry, call = call_.shared_from_this()](absl::Status status, const Timing& timing) {
-        call->Post([=, this, &entry] { OnJobDone(entry, status, timing); });
-      });
+  services_.engine.Submit(entry.steps.front().job, entry.deadline,
+                          [this, &entry, call = call_.shared_from_this()](
+                              const absl::Status& status, const Timing& timing) {
+                            call->Post([=, this, &entry] { OnJobDone(entry, status, timing); });
+                          });
 }
 
 // With an OK status, this only advances.

@@ -83,6 +83,7 @@ TEST_F(EngineTest, BulkWorkLeavesALaneToSmallJobs) {
   EXPECT_EQ(engine_->stats().busy_lanes, 3);
   valve_.Open();
   EXPECT_TRUE(bulk.get().status.ok());
+  EXPECT_TRUE(small.get().status.ok());
 }
 
 TEST_F(EngineTest, WorkGoesToTheLeastBusyDevice) {
@@ -149,6 +150,7 @@ TEST_F(EngineTest, OneJobsErrorLeavesItsLaunchMatesAlone) {
   auto failed = Submit(bad);
   auto fine = Submit(SmallJob());
   valve_.Open();
+  EXPECT_TRUE(blocker.get().status.ok());
   EXPECT_FALSE(failed.get().status.ok());
   const Ending ending = fine.get();
   EXPECT_TRUE(ending.status.ok());

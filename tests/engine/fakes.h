@@ -54,7 +54,7 @@ class FakeStream : public Stream {
   const Buffers& buffers() const override { return buffers_; }
 
   absl::StatusOr<Clock::duration> Run(absl::Span<const Command> /*commands*/) override {
-    const absl::Status status = valve_.Pass();
+    absl::Status status = valve_.Pass();
     if (!status.ok()) return status;
     return Clock::duration{};
   }
