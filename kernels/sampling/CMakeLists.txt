@@ -5,8 +5,6 @@ target_compile_definitions(warpline_sampling_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3)")
 
 if(WARPLINE_CUDA)
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   warpline_library(sampling_cuda SOURCES cuda.cc cuda_kernels.cu PUBLIC warpline_cuda)
   # The tokens are defined to the bit, so the compiler may not fuse a multiply with an add.
   target_compile_options(warpline_sampling_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)

@@ -46,8 +46,19 @@ class WeighedValues {
   Key cut_ = 0;
 };
 
+// A value that at least k tokens exceed, and usually not many more; or -inf.
+float BarForFirst(std::span<const float> values, size_t k) {
+  const size_t count = (2 * k / kCpuBlock + 1) * kCpuBlock;
+  if (4 * count > values.size()) return -INFINITY;
+  std::vector<float> groups(count);
+  FindGroupMaxima(values, groups);
+  std::ranges::nth_element(groups, groups.begin() + (k - 1), std::greater());
+  return std::nextafter(groups[k - 1], -INFINITY);
+}
+
 // The first k keys of those whose value exceeds `bar`, in order of position.
 std::vector<Key> FirstKeys(std::span<const float> values, float bar, size_t k) {
+  bar = std::max(bar, BarForFirst(values, k));
   std::vector<Key> keys(std::min(3 * k, values.size()) + kCpuBlock);
   std::vector<Key> ranked;
   size_t count = 0;
@@ -71,7 +82,7 @@ std::vector<Key> FirstKeys(std::span<const float> values, float bar, size_t k) {
 
 int32_t DrawToken(std::span<const float> values, InputKind kind, float max, const RowParams& row) {
   const Weigher weigher(kind, max, row.temperature, row.min_p);
-  const Key floor = Floor(kind, max, row.temperature, row.min_p);
+  const Key floor = Floor(kind, row.temperature, row.min_p).Under(max);
   const auto draw = [&](std::span<const float> from) {
     WeighedValues weighed(from, weigher);
     return PositionOf(Draw(weighed, floor, row.top_p, FirstWord(row)));
@@ -101,7 +112,7 @@ void ApplyEdits(const SampleArgs& args, const RowParams& row, std::span<float> l
 void WriteLogprobs(const SampleArgs& args, int64_t index, std::span<const float> values,
                    float max) {
   const Weigher weigher(args.kind, max);
-  const uint64_t mass = WeighedValues(values, weigher).Weigh(Floor(args.kind, max));
+  const uint64_t mass = WeighedValues(values, weigher).Weigh(Floor(args.kind).Under(max));
   RowResult& result = args.results[index];
   result.logprob = weigher.Logprob(values[result.token], mass);
   const int32_t wanted = args.params[index].top_logprobs;

@@ -61,6 +61,16 @@ Extremes FindExtremes(std::span<const float> values) {
   return {found.min, nan ? NAN : found.max};
 }
 
+void FindGroupMaxima(std::span<const float> values, std::span<float> groups) {
+  const Floats d;
+  std::ranges::fill(groups, -INFINITY);
+  for (; values.size() >= groups.size(); values = values.subspan(groups.size())) {
+    for (size_t i = 0; i < groups.size(); i += Lanes(d)) {
+      StoreU(Max(LoadU(d, &groups[i]), LoadU(d, &values[i])), d, &groups[i]);
+    }
+  }
+}
+
 int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position,
                      std::span<Key> keys) {
   const Floats d;
@@ -133,6 +143,7 @@ namespace warpline::kernels::sampling {
 
 HWY_EXPORT(Widen);
 HWY_EXPORT(FindExtremes);
+HWY_EXPORT(FindGroupMaxima);
 HWY_EXPORT(CollectAbove);
 HWY_EXPORT(WeighBlocks);
 
@@ -142,6 +153,10 @@ void Widen(DType dtype, const uint16_t* halves, std::span<float> out) {
 
 Extremes FindExtremes(std::span<const float> values) {
   return HWY_DYNAMIC_DISPATCH(FindExtremes)(values);
+}
+
+void FindGroupMaxima(std::span<const float> values, std::span<float> groups) {
+  HWY_DYNAMIC_DISPATCH(FindGroupMaxima)(values, groups);
 }
 
 int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position,

@@ -22,6 +22,10 @@ void Widen(DType dtype, const uint16_t* halves, std::span<float> out);
 
 Extremes FindExtremes(std::span<const float> values);
 
+// Deals the values to the groups in turn, for as many whole turns as there are, and keeps each
+// group's maximum. The groups are a multiple of kCpuBlock, and no more than the values.
+void FindGroupMaxima(std::span<const float> values, std::span<float> groups);
+
 // Writes the keys of the values from `position` on that exceed `bar`, in order, until `keys` is
 // nearly full. Returns their number and advances `position`. `keys` holds at least kCpuBlock.
 int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position,

@@ -46,7 +46,7 @@ class Sampler final : public CudaSampler {
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
     int32_t& blocks = plan.blocks_per_row;
     while (tiles > blocks * kMaxTilesPerBlock) blocks *= 2;
-    while (blocks < 8 && tiles >= 8 * blocks && 2 * blocks * args.rows <= multiprocessors_) {
+    while (blocks < 16 && tiles >= 8 * blocks && blocks * args.rows <= multiprocessors_) {
       blocks *= 2;
     }
     return plan;

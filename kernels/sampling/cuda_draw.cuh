@@ -3,6 +3,8 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 
+#include <utility>
+
 #include "kernels/sampling/cuda_select.cuh"
 
 namespace warpline::kernels::sampling {
@@ -16,24 +18,32 @@ class FewTokens {
   // Those past the first k get no weight. `room` holds 2 kFew words of shared memory.
   __device__ FewTokens(const Key* candidates, int count, int k, const Weigher& weigher,
                        uint64_t* room) {
-    constexpr int kHelpers = kThreads / kFew;
-    if (Warp() * 32 / kHelpers < count) {
-      const int index = Thread() / kHelpers;
-      const Key key = candidates[min(index, count - 1)];
-      uint32_t rank_and_place = 0;
-#pragma unroll 4
-      for (int i = Thread() % kHelpers; i < count; i += kHelpers) {
-        const Key other = candidates[i];
-        rank_and_place += (other > key ? 1 << 16 : 0) + (PositionOf(other) < PositionOf(key));
+    // The fewer the candidates, the more threads share each one's comparisons.
+    const int shift = __clz(max(count, 32) - 1) - __clz(kThreads - 1);
+    const int index = Thread() >> shift;
+    const int helper = Thread() - (index << shift);
+    const Key key = candidates[min(index, count - 1)];
+    const uint64_t weight = weigher.Weight(ValueOf(key));
+    uint32_t rank_and_place = 0;
+#pragma unroll 1
+    for (int first = helper; first < count; first += 8 << shift) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        // What lies past the candidates is still shared memory, and is not counted.
+        const Key other = candidates[first + (i << shift)];
+        const bool real = first + (i << shift) < count;
+        if (real && other > key) rank_and_place += 1 << 16;
+        if (real && (other & kLastPosition) > (key & kLastPosition)) rank_and_place += 1;
       }
-      const uint64_t weight = weigher.Weight(ValueOf(key));
-      for (int distance = 1; distance < kHelpers; distance *= 2) {
-        rank_and_place += __shfl_xor_sync(kAllLanes, rank_and_place, distance);
-      }
-      if (index < count && Thread() % kHelpers == 0) {
-        room[rank_and_place & 0xffff] = key;
-        room[kFew + (rank_and_place & 0xffff)] = rank_and_place >> 16 < k ? weight : 0;
-      }
+    }
+#pragma unroll
+    for (int step = 0; 32 << step < kThreads; ++step) {
+      const uint32_t theirs = __shfl_xor_sync(kAllLanes, rank_and_place, 1 << step);
+      if (step < shift) rank_and_place += theirs;
+    }
+    if (index < count && helper == 0) {
+      room[rank_and_place & 0xffff] = key;
+      room[kFew + (rank_and_place & 0xffff)] = rank_and_place >> 16 < k ? weight : 0;
     }
     __syncthreads();
 #pragma unroll
@@ -121,15 +131,20 @@ class TiledTokens {
     __syncthreads();
     // Neighbours in the list tend to share a tile, so the lanes take candidates that lie far apart.
     const int run = (candidates_ + 31) / 32 | 1;
-#pragma unroll 1
-    for (int i = Lane() * run + Warp(); i < min((Lane() + 1) * run, candidates_); i += kWarps) {
-      const Key key = selector_.candidates[i];
-      if (key < cut_) continue;
-      const uint64_t weight = weigher_.Weight(ValueOf(key));
-      auto* halves = reinterpret_cast<uint32_t*>(masses + PositionOf(key) / kTile);
-      atomicAdd(halves, weight & ((1 << kLowBits) - 1));
-      atomicAdd(halves + 1, weight >> kLowBits);
-    }
+    const auto index_of = [&](int i) { return i % 32 * run + i / 32; };
+    ForEachIndex(
+        32 * run,
+        [&](int i) {
+          const Key key = selector_.candidates[min(index_of(i), candidates_ - 1)];
+          const uint64_t weight = weigher_.Weight(ValueOf(key));
+          return std::pair(PositionOf(key) / kTile,
+                           index_of(i) < candidates_ && key >= cut_ ? weight : 0);
+        },
+        [&](int, std::pair<int, uint64_t> token) {
+          auto* halves = reinterpret_cast<uint32_t*>(masses + token.first);
+          atomicAdd(halves, token.second & ((1 << kLowBits) - 1));
+          atomicAdd(halves + 1, token.second >> kLowBits);
+        });
     __syncthreads();
     return masses;
   }

@@ -23,7 +23,13 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(16) char memory[];
   Selector<Element> selector(args, layout, BlockScratch(), memory);
   const RowParams& params = selector.scratch.params;
-  const RowStatus status = selector.Survey(args, EffectiveTopK);
+  selector.StartSurvey(args, EffectiveTopK);
+  // What depends only on the parameters is worked out while the blocks' messages travel.
+  if (Thread() == kThreads - 1) selector.scratch.first_word = FirstWord(params);
+  const int k = EffectiveTopK(params);
+  const int groups = selector.GroupsFor(k);
+  const Floor floor(args.kind, params.temperature, params.min_p);
+  const RowStatus status = selector.FinishSurvey(args.kind);
   const auto finish = [&](int token) {
     if (Thread() != 0 || Team::rank() != 0) return;
     args.results[selector.RowIndex()].token = token;
@@ -31,11 +37,10 @@ __global__ __launch_bounds__(kThreads,
   };
   if (status != RowStatus::kOk) return finish(-1);
 
-  const int k = EffectiveTopK(params);
-  Key cut = Floor(args.kind, selector.max_value(), params.temperature, params.min_p);
+  Key cut = floor.Under(selector.max_value());
   int candidates = 0;
-  if (k > 0 && k < selector.capacity()) {
-    const Key estimate = selector.Estimate(cut, k);
+  if (groups > 0) {
+    const Key estimate = selector.Estimate(cut, groups);
     const int count = selector.Gather(estimate);
     if (count >= k || estimate == cut) {
       cut = estimate;
@@ -59,7 +64,7 @@ __global__ __launch_bounds__(kThreads,
     TiledTokens<Element, false> tokens(selector, weigher, candidates);
     draw(tokens);
   } else {
-    FewTokens tokens(selector.candidates, candidates, k, weigher, selector.candidates + kFew);
+    FewTokens tokens(selector.candidates, candidates, k, weigher, selector.candidates + 2 * kFew);
     if (Warp() == 0) draw(tokens);
   }
 }
@@ -74,28 +79,31 @@ __global__ __launch_bounds__(kThreads,
   const int token = args.results[index].token;
   if (wanted < 0 || token < 0) return;
   Selector<Element> selector(args, layout, BlockScratch(), memory);
-  selector.Survey(args, [&](const RowParams&) { return wanted; });
+  selector.StartSurvey(args, [&](const RowParams&) { return wanted; });
+  selector.FinishSurvey(args.kind);
   __syncthreads();
 
   const Weigher weigher(args.kind, selector.max_value());
   const uint64_t mass =
-      TiledTokens<Element, true>(selector, weigher).Weigh(Floor(args.kind, weigher.max));
+      TiledTokens<Element, true>(selector, weigher).Weigh(Floor(args.kind).Under(weigher.max));
   if (Thread() == 0 && Team::rank() == 0) {
     args.results[index].logprob = weigher.Logprob(selector.row.ValueOfToken(token), mass);
   }
   if (wanted == 0) return;
 
   const Key estimate = selector.Estimate(CutAtMass(args.kind), wanted);
-  const int count = selector.Gather(selector.CutRow(estimate, wanted));
-  if (!selector.Concentrate(count) || Thread() >= wanted) return;
+  int count = selector.Gather(estimate);
+  if (count > kThreads) count = selector.Gather(selector.CutRow(estimate, wanted));
+  if (!selector.Concentrate(count)) return;
   TokenLogprob* top = args.top + index * args.top_stride;
   if (Thread() >= count) {
-    top[Thread()] = {-1, -INFINITY};
+    if (Thread() < wanted) top[Thread()] = {-1, -INFINITY};
     return;
   }
   const Key key = selector.candidates[Thread()];
-  for (int i = 0; i < count; ++i) top += selector.candidates[i] > key ? 1 : 0;
-  *top = {selector.row.TokenOf(key), weigher.Logprob(ValueOf(key), mass)};
+  int rank = 0;
+  for (int i = 0; i < count; ++i) rank += selector.candidates[i] > key ? 1 : 0;
+  if (rank < wanted) top[rank] = {selector.row.TokenOf(key), weigher.Logprob(ValueOf(key), mass)};
 }
 
 // A block takes kEditsSpan tokens of one row.

@@ -18,6 +18,7 @@ namespace warpline::kernels::sampling {
 
 inline constexpr int kSegment = 32;
 inline constexpr int kQuadsPerLane = kTile / 32 / 4;
+inline constexpr int kDepthStride = 4 * kThreads;
 
 // The most tiles that a row spans: its start is moved back to a segment's boundary.
 WARPLINE_SHARED constexpr int MaxTiles(int vocabulary) {
@@ -41,6 +42,22 @@ struct Range {
   uint32_t bottom;  // The smallest maximum of a segment that has mass, or kNegative.
 };
 
+// A cut as the least value that passes it, which is quicker to test than a key.
+class Bar {
+ public:
+  __device__ explicit Bar(Key cut)
+      : until_(ValueOf(cut)),
+        after_(ValueOf(cut + kLastPosition + 1)),
+        position_(PositionOf(cut)) {}
+
+  __device__ float At(int position) const { return position <= position_ ? until_ : after_; }
+
+ private:
+  float until_;
+  float after_;
+  int position_;
+};
+
 // Tokens are addressed by position: the token's id plus the few places that align segments with
 // cache lines. Positions outside the row read as massless.
 template <typename Element>
@@ -52,7 +69,8 @@ class Row {
     const Element* first = static_cast<const Element*>(args.input) + index * args.row_stride;
     lead_ = reinterpret_cast<uintptr_t>(first) / sizeof(Element) % kSegment;
     base_ = first - lead_;
-    ragged_ = (lead_ | vocabulary_) % 4 != 0;
+    // Otherwise the compiler derives it afresh for each load.
+    asm("" : "+l"(base_));
   }
 
   __device__ int vocabulary() const { return vocabulary_; }
@@ -67,7 +85,7 @@ class Row {
   }
 
   // Tiles are dealt in turn, because a language model's likely tokens crowd the low ids.
-  __device__ int SegmentStart(int segment) const {
+  __device__ int SegmentStart(uint32_t segment) const {
     return (segment / 32 * Team::size() + Team::rank()) * kTile + segment % 32 * kSegment;
   }
 
@@ -103,62 +121,70 @@ class Row {
     return range.OverWarp();
   }
 
-  // Lists the segments that may hold a key at or above `cut`, and returns how many. `counter` is
-  // in shared memory and starts at zero.
-  __device__ int ListSegments(Key cut, int& counter) const {
-    for (int segment = Thread(); segment < own_segments(); segment += kThreads) {
-      if (MayReach(segment, cut)) live_[atomicAdd(&counter, 1)] = segment;
+  // Lists the segments that may hold a key at or above `cut`, and returns how many. `size` is in
+  // shared memory and starts at zero.
+  __device__ int ListSegments(Key cut, int& size) const {
+    const Bar bar(cut);
+    const int start = SegmentStart(Thread());
+    const int stride = kThreads * kSegment * Team::size();
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int first = 0; first * kThreads < own_segments(); first += 4) {
+#pragma unroll
+      for (int i = first; i < first + 4; ++i) {
+        const int segment = Thread() + i * kThreads;
+        const bool reaches =
+            maxima_[min(segment, own_segments() - 1)] >= bar.At(start + i * stride);
+        bits |= (reaches & (segment < own_segments())) << i;
+      }
     }
+    Append(bits, size, [&](int slot, int i) {
+      live_[slot] = static_cast<uint32_t>(start + i * stride) / kSegment;
+    });
     __syncthreads();
-    return counter;
+    return size;
   }
 
-  // Calls `visit` with each key from `low` to `high` in the listed segments, in no order.
-  template <typename Visit>
-  __device__ void ForEachListed(int listed, Key low, Key high, Visit visit) const {
-    constexpr int kAtOnce = kThreads / 8;
-    constexpr int kInFlight = 4;
-    const float low_value = ValueOf(low);
-    const float high_value = ValueOf(high);
-    for (int first = Thread() / 8; first < listed; first += kInFlight * kAtOnce) {
-      int starts[kInFlight];
-      Quad quads[kInFlight];
+  // Calls `visit(first, starts, values)` for the listed segments, with eight lanes to each and
+  // kDepth to a lane at once. Quad i is at position starts[i], and in the list at token
+  // first + i * kDepthStride. Those past the end of the list are massless.
+  template <int kDepth, typename Visit>
+  __device__ void ForEachListed(int listed, Visit visit) const {
+    for (int first = 4 * Thread(); first < listed * kSegment; first += kDepth * kDepthStride) {
+      int starts[kDepth];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kAtOnce >= listed) break;
-        starts[i] = SegmentStart(live_[first + i * kAtOnce]) + Thread() % 8 * 4;
-        quads[i] = Fetch(base_ + starts[i], starts[i]);
+      for (int i = 0; i < kDepth; ++i) {
+        const int token = first + i * kDepthStride;
+        const int position = ListedPosition(min(token, listed * kSegment - 1));
+        starts[i] = token < listed * kSegment ? position : kLastPosition - 3;
       }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kAtOnce >= listed) break;
-        float values[4];
-        Unpack(quads[i], values);
-        uint32_t hits = 0;
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          hits |= (values[j] >= low_value && values[j] <= high_value) << j;
-        for (; hits != 0; hits &= hits - 1) {
-          const int j = __ffs(hits) - 1;
-          const float value = j < 2 ? values[0] : values[2];
-          const float next = j < 2 ? values[1] : values[3];
-          const Key key = MakeKey(j % 2 == 0 ? value : next, starts[i] + j);
-          if (key >= low && key <= high && Holds(starts[i] + j)) visit(key);
-        }
-      }
+      float values[kDepth][4];
+      LoadQuads(starts, values);
+      visit(first, starts, values);
     }
+  }
+
+  __device__ int ListedPosition(uint32_t token) const {
+    return live_[token / kSegment] * kSegment + token % kSegment;
   }
 
   // Sends every block the mass at or above `cut` of each of this block's tiles.
   __device__ void SendTileMasses(const Team& team, const Weigher& weigher, Key cut) const {
+    const Bar bar(cut);
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
       const int start = SegmentStart(tile * 32);
       uint64_t mass = 0;
-      if (__any_sync(kAllLanes, MayReach(tile * 32 + Lane(), cut))) {
+      if (__any_sync(kAllLanes, maxima_[tile * 32 + Lane()] >= bar.At(start + Lane() * kSegment))) {
         float values[kQuadsPerLane][4];
         LoadTile(start, values);
-        mass = WarpSum(weigher.logits ? LaneMass<true>(values, start, weigher, cut)
-                                      : LaneMass<false>(values, start, weigher, cut));
+        const float least = bar.At(start);
+        if (least != bar.At(start + kTile - 1)) {
+          DropUnless(values, [&](int i, int j) {
+            return values[i][j] >= bar.At(start + 4 * Lane() + 128 * i + j);
+          });
+        }
+        mass = WarpSum(weigher.logits ? LaneMass<true>(values, least, weigher)
+                                      : LaneMass<false>(values, least, weigher));
       }
       if (Lane() < Team::size()) team.Send(Lane(), team.inbox() + start / kTile, mass);
     }
@@ -171,23 +197,10 @@ class Row {
     return Team::Share(tiles() + Team::size() - 1 - Team::rank());
   }
 
-  __device__ bool Holds(int position) const {
-    return static_cast<uint32_t>(position - lead_) < static_cast<uint32_t>(vocabulary_);
-  }
-
-  __device__ bool MayReach(int segment, Key cut) const {
-    return MakeKey(maxima_[segment], SegmentStart(segment)) >= cut;
-  }
-
-  // The four elements at `position`, which may include a neighbouring row's.
-  __device__ Quad Fetch(const Element* address, int position) const {
-    const Element padding[4] = {massless_, massless_, massless_, massless_};
-    Quad quad;
-    memcpy(&quad, padding, sizeof(quad));
-    if (static_cast<uint32_t>(position + 3 - lead_) < static_cast<uint32_t>(vocabulary_ + 3)) {
-      quad = __ldg(reinterpret_cast<const Quad*>(address));
-    }
-    return quad;
+  // Whether any of the `count` positions from `position` on is in the row.
+  __device__ bool Holds(int position, int count = 1) const {
+    return static_cast<uint32_t>(position + count - 1 - lead_) <
+           static_cast<uint32_t>(vocabulary_ + count - 1);
   }
 
   __device__ static void Unpack(Quad quad, float (&values)[4]) {
@@ -197,45 +210,59 @@ class Row {
     for (int i = 0; i < 4; ++i) values[i] = static_cast<float>(elements[i]);
   }
 
-  // A lane's quad i is at start + 128 i + 4 lane.
-  __device__ void LoadTile(int start, float (&values)[kQuadsPerLane][4]) const {
-    const int mine = start + 4 * Lane();
-    const Element* address = base_ + mine;
-    if (Holds(start) && Holds(start + kTile - 1)) {
+  template <int kCount, typename Keep>
+  __device__ void DropUnless(float (&values)[kCount][4], Keep keep) const {
 #pragma unroll
-      for (int i = 0; i < kQuadsPerLane; ++i) {
-        Unpack(__ldg(reinterpret_cast<const Quad*>(address + 128 * i)), values[i]);
-      }
-      return;
-    }
+    for (int i = 0; i < kCount; ++i) {
 #pragma unroll
-    for (int i = 0; i < kQuadsPerLane; ++i)
-      Unpack(Fetch(address + 128 * i, mine + 128 * i), values[i]);
-    if (!ragged_) return;
-#pragma unroll
-    for (int i = 0; i < kQuadsPerLane; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (!Holds(mine + 128 * i + j)) values[i][j] = massless_;
-      }
+      for (int j = 0; j < 4; ++j) values[i][j] = keep(i, j) ? values[i][j] : massless_;
     }
   }
 
+  template <int kCount>
+  __device__ void LoadQuads(const int (&starts)[kCount], float (&values)[kCount][4]) const {
+    const Element padding[4] = {massless_, massless_, massless_, massless_};
+    const int end = lead_ + vocabulary_;
+    const int split_head = lead_ % 4 != 0 ? lead_ & ~3 : -1;
+    const int split_tail = end % 4 != 0 ? end & ~3 : -1;
+    bool split = false;
+    Quad quads[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      memcpy(&quads[i], padding, sizeof(Quad));
+      if (Holds(starts[i], 4)) quads[i] = __ldg(reinterpret_cast<const Quad*>(base_ + starts[i]));
+      split |= (starts[i] == split_head) | (starts[i] == split_tail);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) Unpack(quads[i], values[i]);
+    if (split) DropUnless(values, [&](int i, int j) { return Holds(starts[i] + j); });
+  }
+
+  // A lane's quad i is at start + 128 i + 4 lane.
+  __device__ void LoadTile(int start, float (&values)[kQuadsPerLane][4]) const {
+    const int mine = start + 4 * Lane();
+    if (Holds(start) && Holds(start + kTile - 1)) {
+      const auto* quads = reinterpret_cast<const Quad*>(base_ + mine);
+#pragma unroll
+      for (int i = 0; i < kQuadsPerLane; ++i) Unpack(__ldg(quads + 32 * i), values[i]);
+      return;
+    }
+    int starts[kQuadsPerLane];
+#pragma unroll
+    for (int i = 0; i < kQuadsPerLane; ++i) starts[i] = mine + 128 * i;
+    LoadQuads(starts, values);
+  }
+
   template <bool kLogits>
-  __device__ static uint64_t LaneMass(const float (&values)[kQuadsPerLane][4], int start,
-                                      const Weigher& weigher, Key cut) {
-    const float if_before = ValueOf(cut);
-    const float if_after = ValueOf(cut + kLastPosition + 1);
-    const int last_before = PositionOf(cut) - start - 4 * Lane();
+  __device__ static uint64_t LaneMass(const float (&values)[kQuadsPerLane][4], float least,
+                                      const Weigher& weigher) {
     uint64_t mass = 0;
 #pragma unroll
-    for (int i = 0; i < kQuadsPerLane; ++i) {
+    for (const auto& quad : values) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float scaled = weigher.Scaled<kLogits>(values[i][j]);
-        const float needed = 128 * i + j <= last_before ? if_before : if_after;
-        mass +=
-            static_cast<uint64_t>(values[i][j] >= needed && scaled >= weigher.least ? scaled : 0);
+      for (const float value : quad) {
+        const float scaled = weigher.Scaled<kLogits>(value);
+        mass += static_cast<uint64_t>(value >= least && scaled >= weigher.least ? scaled : 0);
       }
     }
     return mass;
@@ -243,11 +270,10 @@ class Row {
 
   const Element* base_;
   float* maxima_;
-  uint16_t* live_;
+  uint16_t* live_;  // The listed segments, by their number in the row.
   int lead_;
   int vocabulary_;
   float massless_;
-  bool ragged_;  // Whether an end of the row is inside a quad.
 };
 
 }  // namespace warpline::kernels::sampling

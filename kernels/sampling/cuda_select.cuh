@@ -13,13 +13,17 @@ namespace warpline::kernels::sampling {
 inline constexpr int kGroups = 512;
 inline constexpr int kGroupsEach = kGroups / kThreads;
 inline constexpr int kBinBits = 10;
-inline constexpr int kBinsEach = (1 << kBinBits) / kThreads;
+inline constexpr int kBins = 1 << kBinBits;
+inline constexpr int kBinsEach = kBins / kThreads;
 
 // So many candidates fit in a warp.
 inline constexpr int kFew = 128;
 
 // Above this k nearly every group holds one of the first k tokens, so groups shrink to one segment.
 inline constexpr int kLargestKForWholeGroups = 1024;
+
+// Each list that a kernel makes has its own counter, so that none has to be reset.
+inline constexpr int kLists = 5;
 
 // A block's fixed shared memory.
 struct Scratch {
@@ -32,9 +36,8 @@ struct Scratch {
   uint64_t warp_ranges[kWarps];
   RulerScratch<uint32_t> counts;
   RulerScratch<uint64_t> masses;
-  alignas(16) uint32_t bins[1 << kBinBits];  // Zero between selections.
-  int listed[2];                             // For the first and the second list of segments.
-  int gathered;
+  alignas(16) uint32_t bins[kBins + 1];  // Zero between uses. The last takes keys out of range.
+  int list_sizes[kLists];
 };
 
 // Where the arrays of a block's dynamic shared memory start, in bytes. The candidates are first.
@@ -59,39 +62,7 @@ struct Layout {
   int end;
 };
 
-// Returns a cut from `low` to `high` that keeps between k and k + `slack` keys, or 0 if there are
-// fewer than k. `for_each(low, high, visit)` visits this thread's keys in a range. With
-// kWholeCluster, the keys of all blocks count.
-template <bool kWholeCluster, typename ForEach>
-__device__ Key Select(Scratch& scratch, Key low, Key high, uint32_t k, uint32_t slack,
-                      ForEach for_each) {
-  while (true) {
-    const int shift = max(0, 64 - kBinBits - __clzll(high - low));
-    for_each(low, high, [&](Key key) { atomicAdd(&scratch.bins[(high - key) >> shift], 1); });
-    const bool remote = kWholeCluster && Team::size() > 1;
-    remote ? Team::Sync() : __syncthreads();
-    Ruler<uint32_t, kBinsEach> bins;
-    bins.Lay(scratch.counts, [&](int bin) {
-      if (!remote) return scratch.bins[bin];
-      uint32_t count = 0;
-#pragma unroll 4
-      for (int block = 0; block < Team::size(); ++block) {
-        count += *static_cast<uint32_t*>(__cluster_map_shared_rank(&scratch.bins[bin], block));
-      }
-      return count;
-    });
-    if (remote) Team::Sync();
-    for (int i = 0; i < kBinsEach; ++i) scratch.bins[Thread() * kBinsEach + i] = 0;
-    const Hit<uint32_t> hit = bins.Find(scratch.counts, k - 1);
-    if (bins.length() < k) return 0;
-    high -= static_cast<Key>(hit.index) << shift;
-    low = max(low, high + 1 - (Key{1} << shift));
-    k = hit.offset + 1;
-    if (hit.amount - k <= slack) return low;
-  }
-}
-
-// A row, and the cluster that works on it. Survey comes first.
+// A row, and the cluster that works on it. The survey comes first.
 template <typename Element>
 class Selector {
  public:
@@ -106,82 +77,123 @@ class Selector {
 
   __device__ static int64_t RowIndex() { return Team::Share(blockIdx.x); }
 
-  // Makes the first pass, and pools what the blocks found. Loads scratch.params on the way, and
-  // takes the k for which to choose groups from them with `top_k`.
+  // Makes the first pass, and sends the other blocks what this one found. Loads scratch.params on
+  // the way, and takes the k for which to choose groups from them with `top_k`.
   template <typename TopK>
-  __device__ RowStatus Survey(const SampleArgs& args, TopK top_k) {
+  __device__ void StartSurvey(const SampleArgs& args, TopK top_k) {
     // The parameters may be in host memory. They are not needed until after the pass.
     const bool carries = Thread() < sizeof(RowParams) / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(args.params + RowIndex());
     const uint32_t param_word = carries ? words[Thread()] : 0;
-    for (int i = 0; i < kBinsEach; ++i) scratch.bins[Thread() * kBinsEach + i] = 0;
-    if (Thread() == 0) scratch.listed[0] = scratch.listed[1] = scratch.gathered = 0;
+    ClearBins();
+    if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
+    // Meeting empties the L1 cache, so it comes before the row is in there.
+    Team::Meet();
     const Range found = row.Scan();
     if (Lane() == 0) scratch.warp_ranges[Warp()] = BitCast<uint64_t>(found);
     if (carries) scratch.param_words[Thread()] = param_word;
     __syncthreads();
-    Team::Meet();
 
-    // Three jobs, which in a large cluster fall to different warps.
+    // In a large cluster several threads work out each group, and share the sending.
+    const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
     const int own_groups = Team::Share(kGroups);
-    for (int group = Thread(); group < own_groups; group += kThreads) {
-      const Key key = GroupKey(group, own_groups, top_k(scratch.params));
-      uint64_t* place = team.inbox() + Team::rank() * own_groups + group;
-      for (int to = 0; to < Team::size(); ++to) team.Send(to, place, key);
+    const int first_group = Thread() & (own_groups - 1);
+    uint64_t* places = team.inbox() + Team::rank() * own_groups;
+    Key key = 0;
+#pragma unroll
+    for (int i = 0; i < kGroupsEach; ++i) {
+      const uint32_t slot = Thread() + i * kThreads;
+      const int group = slot & (own_groups - 1);
+      if (i == 0 || group != first_group) key = GroupKey(group, own_groups, top_k(scratch.params));
+      team.Send(slot * Team::size() / kGroups, places + group, key);
     }
-    if (Warp() == kWarps - 1) {
-      const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
-      if (Lane() < Team::size()) {
-        team.Send(Lane(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
-      }
+    if (Thread() < Team::size()) {
+      team.Send(Thread(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
     }
-    if (Thread() == kThreads - 64) scratch.first_word = FirstWord(scratch.params);
+  }
 
+  // Waits for the other blocks' findings.
+  __device__ RowStatus FinishSurvey(InputKind kind) {
     const uint64_t* inbox = team.Receive(kGroups + Team::size());
     for (int i = 0; i < kGroupsEach; ++i) groups_[i] = inbox[Thread() + i * kThreads];
     range_ = BitCast<Range>(inbox[kGroups + (Lane() & (Team::size() - 1))]).OverWarp();
-    return Judge(args.kind, range_.bottom == Range::kNegative ? -1 : 0, max_value());
+    return Judge(kind, range_.bottom == Range::kNegative ? -1 : 0, max_value());
   }
 
   __device__ float max_value() const { return FromOrdered(range_.top); }
 
-  // A cut, at or above `floor`, that a few more than k tokens reach. Up to kFew it is certain to
-  // keep the first k. Beyond, it is closer, and misses some of them in about one row in 4,000.
-  __device__ Key Estimate(Key floor, int k) {
-    if (k > kFew) {
-      const float groups = min(kGroups, (row.vocabulary() + kSegment - 1) / kSegment);
-      const float share =
-          k > kLargestKForWholeGroups ? row.vocabulary() * (1.0F / kSegment) : groups;
-      const float chance = 1 - __expf(-__fdividef(k, share));
-      k = min(k,
-              static_cast<int>(groups * chance + 3.5F * sqrtf(groups * chance * (1 - chance))) + 1);
-    }
-    const Key low = max(floor, CutAt(FromOrdered(range_.bottom)));
-    return max(floor, Select<false>(scratch, low, top(), k, /*slack=*/6,
-                                    [&](Key from, Key to, auto visit) {
-                                      for (const Key key : groups_) {
-                                        if (key >= from && key <= to) visit(key);
-                                      }
-                                    }));
+  // How many groups should pass an estimate for k tokens, or 0 if groups cannot tell. Up to kFew
+  // the estimate is sure to keep the first k. Beyond, it is closer, and fails one row in 4,000.
+  __device__ int GroupsFor(int k) const {
+    if (k <= kFew) return k;
+    const float segments = (row.vocabulary() + kSegment - 1) / kSegment;
+    const float groups = fminf(kGroups, segments);
+    const float miss = __expf(-__fdividef(k, k > kLargestKForWholeGroups ? segments : groups));
+    if (k >= capacity_ || (k > kLargestKForWholeGroups && miss < 0.1F)) return 0;
+    const float expected = groups * (1 - miss);
+    return min(k, static_cast<int>(expected + 3.5F * sqrtf(expected * miss)) + 1);
   }
 
-  // The cut, at or above `floor`, that keeps exactly the first k tokens. At most once.
+  // A cut, at or above `floor`, that so many groups pass, or a few more.
+  __device__ Key Estimate(Key floor, int groups) {
+    const Key low = max(floor, CutAt(FromOrdered(range_.bottom)));
+    const Key cut = Select<false>(low, groups, /*slack=*/6, [&](auto count) {
+      for (const Key key : groups_) count(key);
+    });
+    // Gather tests four tokens against one bar.
+    return max(floor, cut & ~Key{3});
+  }
+
+  // The cut, at or above `floor`, that keeps exactly the first k tokens.
   __device__ Key CutRow(Key floor, int k) {
-    const int listed = row.ListSegments(floor, scratch.listed[0]);
-    return max(floor, Select<true>(scratch, floor, top(), k, 0, [&](Key from, Key to, auto visit) {
-                 row.ForEachListed(listed, from, to, visit);
+    // Other threads may still be reading the last list.
+    __syncthreads();
+    const int listed = row.ListSegments(floor, NewList());
+    return max(floor, Select<true>(floor, k, /*slack=*/0, [&](auto count) {
+                 row.template ForEachListed<8>(
+                     listed, [&](int, const auto& starts, const auto& values) {
+#pragma unroll
+                       for (int i = 0; i < 32; ++i)
+                         count(MakeKey(values[i / 4][i % 4], starts[i / 4] + i % 4));
+                     });
                }));
   }
 
-  // Finds the keys at or above `cut`, and returns how many the cluster has. At most once.
+  // Finds the keys at or above `cut`, and returns how many the cluster has. If the cut falls inside
+  // a quad, the rest of that quad's ties come too.
   __device__ int Gather(Key cut) {
-    row.ForEachListed(row.ListSegments(cut, scratch.listed[1]), cut, top(), [&](Key key) {
-      const int slot = atomicAdd(&scratch.gathered, 1);
-      if (slot < capacity_) candidates[slot] = key;
-    });
+    const int listed = row.ListSegments(cut, NewList());
+    const Bar bar(cut);
+    int& size = NewList();
+    // Registers cannot be indexed, so this notes where candidates are, and they are read again.
+    const auto note = [&]<int kDepth>(int first, const int (&starts)[kDepth], const auto& values) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * kDepth; ++i) {
+        if (values[i / 4][i % 4] >= bar.At(starts[i / 4])) bits |= 1U << i;
+      }
+      Append(bits, size, [&](uint32_t slot, uint32_t i) {
+        if (slot < capacity_) candidates[slot] = first + i / 4 * kDepthStride + i % 4;
+      });
+    };
+    if (listed * kSegment <= 2 * kDepthStride) {
+      row.template ForEachListed<2>(listed, note);
+    } else {
+      row.template ForEachListed<8>(listed, note);
+    }
     __syncthreads();
-    if (Team::size() == 1) return scratch.gathered;
-    if (Thread() < Team::size()) team.Send(Thread(), team.inbox() + Team::rank(), scratch.gathered);
+    gathered_ = size;
+    if (Team::size() > 1 && Thread() < Team::size()) {
+      team.Send(Thread(), team.inbox() + Team::rank(), gathered_);
+    }
+    ForEachIndex(
+        gathered_ <= capacity_ ? gathered_ : 0,
+        [&](int i) {
+          const int position = row.ListedPosition(candidates[i]);
+          return MakeKey(row.At(position), position);
+        },
+        [&](int i, Key key) { candidates[i] = key; });
+    if (Team::size() == 1) return gathered_;
     const uint64_t* counts = team.Receive(Team::size());
     const uint32_t count = Lane() < Team::size() ? counts[Lane()] : 0;
     first_slot_ = WarpSum(Lane() < Team::rank() ? count : 0);
@@ -194,22 +206,22 @@ class Selector {
   // this is that block; the others have nothing left to do.
   __device__ bool Concentrate(int count) {
     if (Team::rank() == 0) {
-      if (Team::size() > 1) team.Receive(count - scratch.gathered);
+      __syncthreads();
+      if (Team::size() > 1) team.Receive(count - gathered_);
       return true;
     }
-    for (int i = Thread(); i < scratch.gathered; i += kThreads) {
+#pragma unroll 1
+    for (int i = Thread(); i < gathered_; i += kThreads) {
       team.Send(0, candidates + first_slot_ + i, candidates[i]);
     }
     return false;
   }
 
   // The cut, at or above `floor`, that keeps exactly the first k of block 0's candidates.
-  __device__ Key CutCandidates(int count, Key floor, int k) {
-    return max(floor, Select<false>(scratch, floor, top(), k, 0, [&](Key from, Key to, auto visit) {
-#pragma unroll 2
-                 for (int i = Thread(); i < count; i += kThreads) {
-                   if (candidates[i] >= from && candidates[i] <= to) visit(candidates[i]);
-                 }
+  __device__ Key CutCandidates(int size, Key floor, int k) {
+    return max(floor, Select<false>(floor, k, /*slack=*/0, [&](auto count) {
+                 ForEachIndex(
+                     size, [&](int i) { return candidates[i]; }, [&](int, Key key) { count(key); });
                }));
   }
 
@@ -219,38 +231,96 @@ class Selector {
   Key* const candidates;
 
  private:
-  __device__ Key top() const { return MakeKey(max_value(), 0); }
+  __device__ int& NewList() { return scratch.list_sizes[lists_++]; }
+
+  __device__ void ClearBins() {
+    for (int i = 0; i < kBinsEach; ++i) scratch.bins[Thread() * kBinsEach + i] = 0;
+  }
 
   // A key that some token of the group reaches. It names the end of the segment with the group's
   // maximum, so that even among equal values, groups rank by position as tokens do.
   __device__ Key GroupKey(int group, int stride, int k) const {
-    const int segments = row.own_segments();
-    if (k == 0 || group >= segments) return 0;
-    int best = group;
-    float value = row.maximum(best);
-    if (k > kLargestKForWholeGroups) {
-      best += group % ((segments - group + stride - 1) / stride) * stride;
+    constexpr int kAtOnce = 8;
+    const int last = row.own_segments() - 1;
+    int best = 0;
+    float value = -INFINITY;
+    if (k > kLargestKForWholeGroups && group <= last) {
+      // The groups take their segments from all along the row.
+      const int members = (last - group) * Team::size() / kGroups + 1;
+      best = group + group % 32 * members / 32 * stride;
       value = row.maximum(best);
-    } else {
-      constexpr int kAtOnce = 8;
+    } else if (k > 0) {
 #pragma unroll 1
-      for (int first = group; first < segments; first += kAtOnce * stride) {
+      for (int first = group; first <= last; first += kAtOnce * stride) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          const int segment = first + i * stride;
-          const float other = segment < segments ? row.maximum(segment) : value;
-          best = other > value ? segment : best;
-          value = fmaxf(value, other);
+          const int segment = first + i * stride <= last ? first + i * stride : first;
+          best = row.maximum(segment) > value ? segment : best;
+          value = fmaxf(value, row.maximum(segment));
         }
       }
     }
     return MakeKey(value, row.SegmentStart(best) + kSegment - 1);
   }
 
+  // Returns a cut that keeps between k and k + `slack` keys, or one below `low`. Each round counts
+  // the keys in kBins bins, and goes on into the bin of the k-th. `for_each(count)` calls `count`
+  // with this thread's keys. With kWholeCluster, the keys of all blocks take part.
+  template <bool kWholeCluster, typename ForEach>
+  __device__ Key Select(Key low, uint32_t k, uint32_t slack, ForEach for_each) {
+    Key high = MakeKey(max_value(), 0);
+    for (int shift = 64 - __clzll(high - low);;) {
+      shift = max(0, shift - kBinBits);
+      for_each(
+          [&](Key key) { atomicAdd(&scratch.bins[min((high - key) >> shift, Key{kBins})], 1); });
+      __syncthreads();
+      const Hit<uint32_t> hit =
+          kWholeCluster && Team::size() > 1 ? FindInCluster(k) : FindInBlock(k);
+      high -= static_cast<Key>(hit.index) << shift;
+      if (hit.amount == 0 || high < low) return 0;
+      k = hit.offset + 1;
+      if (hit.amount - k <= slack) return high + 1 - (Key{1} << shift);
+    }
+  }
+
+  // The bin of the k-th key, or an empty one if there are fewer.
+  __device__ Hit<uint32_t> FindInBlock(uint32_t k) {
+    Ruler<uint32_t, kBinsEach> bins;
+    bins.Lay(scratch.counts, [&](int bin) { return scratch.bins[bin]; });
+    ClearBins();
+    const Hit<uint32_t> hit = bins.Find(scratch.counts, k - 1);
+    return k <= bins.length() ? hit : Hit<uint32_t>{};
+  }
+
+  // Block 0 takes everyone's counts, and tells them the answer.
+  __device__ Hit<uint32_t> FindInCluster(uint32_t k) {
+    if (Team::rank() > 0) {
+      auto* sums = static_cast<uint32_t*>(__cluster_map_shared_rank(scratch.bins, 0));
+      for (int bin = Thread(); bin < kBins; bin += kThreads) {
+        const uint32_t count = scratch.bins[bin];
+        scratch.bins[bin] = 0;
+        if (count != 0) atomicAdd(sums + bin, count);
+      }
+    }
+    Team::Sync();
+    if (Team::rank() == 0) {
+      const Hit<uint32_t> hit = FindInBlock(k);
+      if (Thread() < Team::size()) {
+        team.Send(Thread(), team.inbox(), hit.index);
+        team.Send(Thread(), team.inbox() + 1, uint64_t{hit.amount} << 32 | hit.offset);
+      }
+    }
+    const uint64_t* words = team.Receive(2);
+    return {static_cast<int>(words[0]), static_cast<uint32_t>(words[1]),
+            static_cast<uint32_t>(words[1] >> 32)};
+  }
+
   int capacity_;
+  int lists_ = 0;
   Key groups_[kGroupsEach];
   Range range_;
-  int first_slot_;
+  int gathered_;    // By this block.
+  int first_slot_;  // Of this block's candidates among all.
 };
 
 }  // namespace warpline::kernels::sampling

@@ -8,7 +8,7 @@
 namespace warpline::kernels::sampling {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kBlocksPerMultiprocessor = 4;
+inline constexpr int kBlocksPerMultiprocessor = 3;
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 
@@ -36,6 +36,39 @@ __device__ T WarpPrefix(T value) {
     if (Lane() >= distance) sum += other;
   }
   return sum - value;
+}
+
+// Calls `use(i, fetch(i))` for each i below `count`, spread over the block. A thread fetches
+// several values before it uses one, so that their latencies overlap.
+template <typename Fetch, typename Use>
+__device__ void ForEachIndex(int count, Fetch fetch, Use use) {
+  constexpr int kAtOnce = 3;
+#pragma unroll 1
+  for (int first = Thread(); first < count; first += kAtOnce * kThreads) {
+    decltype(fetch(0)) values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      values[i] = fetch(first + i * kThreads < count ? first + i * kThreads : first);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kThreads < count) use(first + i * kThreads, values[i]);
+    }
+  }
+}
+
+// Takes a slot of a list for each set bit of `bits`, and calls `write(slot, bit)`. `size` is in
+// shared memory. For any one thread.
+template <typename Write>
+__device__ void Append(uint32_t bits, int& size, Write write) {
+  if (bits == 0) return;
+  // threadIdx.y is 0. If the compiler saw one address, it would first add across the warp, which
+  // takes longer than the few lanes that come here do.
+  for (int slot = atomicAdd(&size + threadIdx.y, __popc(bits)); bits != 0; ++slot) {
+    const int bit = 31 - __clz(bits);
+    bits ^= 1U << bit;
+    write(slot, bit);
+  }
 }
 
 // Where a point falls among amounts laid end to end.
@@ -82,11 +115,13 @@ class Ruler {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) sum += amounts_[i];
       offset -= WarpPrefix(sum);
+      Hit<T> hit = {};
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        if (offset < amounts_[i]) scratch.hit = {Thread() * kEach + i, offset, amounts_[i]};
+        if (offset < amounts_[i]) hit = {Thread() * kEach + i, offset, amounts_[i]};
         offset -= amounts_[i];
       }
+      if (hit.amount != 0) scratch.hit = hit;
     }
     __syncthreads();
     return scratch.hit;

@@ -67,15 +67,15 @@ WARPLINE_SHARED Key CutAtMass(InputKind kind) { return MakeKey(Massless(kind), 0
 
 // `max` is NaN if any value is.
 WARPLINE_SHARED RowStatus Judge(InputKind kind, float min, float max) {
+  if (max < INFINITY && max > Massless(kind) && min >= Massless(kind)) return RowStatus::kOk;
   if (std::isnan(max)) return RowStatus::kNan;
   if (max == INFINITY) return RowStatus::kInfinite;
-  if (min < Massless(kind)) return RowStatus::kNegative;
-  return max == Massless(kind) ? RowStatus::kNoMass : RowStatus::kOk;
+  return min < Massless(kind) ? RowStatus::kNegative : RowStatus::kNoMass;
 }
 
 // The row's k, or 0 for no filter.
 WARPLINE_SHARED int32_t EffectiveTopK(const RowParams& row) {
-  return row.temperature == 0 || row.top_p == 0 ? 1 : row.top_k;
+  return fminf(row.temperature, row.top_p) == 0 ? 1 : row.top_k;
 }
 
 WARPLINE_SHARED bool HasEdits(const RowParams& row) {
@@ -171,14 +171,26 @@ struct Weigher {
   float least;  // Smaller weights count as zero.
 };
 
-// A cut below which every weight is zero. It only saves work, so it may err on the low side.
-WARPLINE_SHARED Key Floor(InputKind kind, float max, float temperature = 1, float min_p = 0) {
-  if (kind == InputKind::kProbs) {
-    return CutAt(fmaxf(max * (0.99F * fmaxf(min_p, 0x1p-40F)), FLT_TRUE_MIN));
+// Finds a cut below which every weight is zero. It only saves work, so it may err on the low side.
+class Floor {
+ public:
+  WARPLINE_SHARED explicit Floor(InputKind kind, float temperature = 1, float min_p = 0) {
+    const bool logits = kind == InputKind::kLogits;
+    const float ratio = 0.99F * fmaxf(min_p, 0x1p-40F);
+    factor_ = logits ? 1 : ratio;
+    addend_ = logits ? logf(ratio) * temperature : 0;
+    lowest_ = logits ? -FLT_MAX : FLT_TRUE_MIN;
   }
-  const float depth = min_p > 0x1p-40F ? logf(0.99F * min_p) : -28;
-  return CutAt(Saturate(max + depth * temperature));
-}
+
+  WARPLINE_SHARED Key Under(float max) const {
+    return CutAt(fmaxf(max * factor_ + addend_, lowest_));
+  }
+
+ private:
+  float factor_;
+  float addend_;
+  float lowest_;
+};
 
 // ---- Chance ----
 

@@ -1,0 +1,29 @@
+// The floor for any sampler: a kernel that reads its input once and does nothing with it.
+#include <cstdint>
+
+namespace {
+
+constexpr int kThreads = 256;
+
+template <int kLoads>
+__global__ void ReadKernel(const uint4* input, int64_t count, uint32_t* sink) {
+  const int64_t first = int64_t{blockIdx.x} * kThreads * kLoads + threadIdx.x;
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const uint4 words = __ldg(input + min(first + i * kThreads, count - 1));
+    bits ^= words.x ^ words.y ^ words.z ^ words.w;
+  }
+  // Almost never true, but the compiler must keep the loads.
+  if (bits == 0x9e3779b9) *sink = bits;
+}
+
+}  // namespace
+
+// `loads` is 2 or 8 for each thread; which is quicker depends on the size.
+extern "C" void ReadOnce(const uint4* input, int64_t bytes, int loads, uint32_t* sink,
+                         cudaStream_t stream) {
+  const int64_t count = bytes / sizeof(uint4);
+  const int64_t blocks = (count - 1) / (kThreads * loads) + 1;
+  (loads == 2 ? ReadKernel<2> : ReadKernel<8>)<<<blocks, kThreads, 0, stream>>>(input, count, sink);
+}
