@@ -88,9 +88,9 @@ class Cluster(contextlib.ExitStack):
         with self._opener.open(request, timeout=60) as reply:
             return json.load(reply)
 
-    def apply(self, manifests, *options):
+    def apply(self, manifests):
         strict = ["--validate=strict", "--warnings-as-errors"]
-        return run("kubectl", "apply", "-f", "-", *strict, *options, input=manifests, env=self.env)
+        return run("kubectl", "apply", "-f", "-", *strict, input=manifests, env=self.env)
 
     def add_node(self, kind, gpus=8):
         """A node with the label and the taint that GPU nodes have, or a "cpu" node."""

@@ -1,7 +1,6 @@
 """Renders the Kubernetes manifests, and reads them as a kubelet would."""
 
 import functools
-import os
 import re
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import ROOT
+from markdown import code_blocks
 
 K8S = ROOT / "deploy/k8s"
 OVERLAYS = ("b200", "hopper", "cpu")
@@ -30,24 +30,36 @@ def run(*command, **options):
 
 
 @functools.cache
-def render(overlay, *components):
+def render_site(kustomization):
+    """Renders a kustomization that lies in a folder beside deploy/."""
     require("kubectl")
-    with tempfile.TemporaryDirectory() as site:
-        k8s = os.path.relpath(K8S, site)
-        kustomization = {
-            "resources": [f"{k8s}/overlays/{overlay}"],
-            "components": [f"{k8s}/components/{name}" for name in components],
-        }
-        Path(site, "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(K8S, Path(folder, "deploy/k8s"))
+        site = Path(folder, "site")
+        site.mkdir()
+        (site / "kustomization.yaml").write_text(kustomization)
         return run("kubectl", "kustomize", site)
 
 
-def objects(kind, *site):
-    return [one for one in yaml.safe_load_all(render(*site)) if one["kind"] == kind]
+def render(overlay, *components):
+    kustomization = {
+        "resources": [f"../deploy/k8s/overlays/{overlay}"],
+        "components": [f"../deploy/k8s/components/{name}" for name in components],
+    }
+    return render_site(yaml.safe_dump(kustomization))
 
 
-def pod_spec(*site):
-    (deployment,) = objects("Deployment", *site)
+def render_example():
+    (kustomization,) = code_blocks("docs/deployment.md", "yaml")
+    return render_site(kustomization)
+
+
+def objects(kind, manifests):
+    return [one for one in yaml.safe_load_all(manifests) if one["kind"] == kind]
+
+
+def pod_spec(manifests):
+    (deployment,) = objects("Deployment", manifests)
     return deployment["spec"]["template"]["spec"]
 
 

@@ -9,7 +9,7 @@ import urllib.error
 
 import pytest
 from deploy_cluster import COMPUTE_MAJOR, DEPLOYMENT, PODS, Cluster, eventually
-from deploy_manifests import COMPONENTS, K8S, OVERLAYS, pod_spec, render, run
+from deploy_manifests import COMPONENTS, K8S, OVERLAYS, pod_spec, render, render_example, run
 from deploy_pods import Network
 from harness import ROOT
 from markdown import code_blocks
@@ -52,8 +52,8 @@ def cluster(control_plane):
 def test_the_manual_leads_from_an_empty_cluster_to_a_first_call(cluster, bin_dir, tmp_path):
     shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
     script = "".join(code_blocks("docs/deployment.md", "sh"))
-    # These need a container engine, a kubelet or another project.
-    script = re.sub(r"(?m)^(docker|helm|kubectl .*logs|\./dev) .*$", "", script)
+    # These need a container engine or a kubelet.
+    script = re.sub(r"(?m)^(docker|kubectl .*logs) .*$", "", script)
     script = script.replace("overlays/b200", "overlays/cpu")
     cluster.add_node("cpu")
     cluster.api("POST", "/api/v1/namespaces", {"metadata": {"name": "my-app"}})
@@ -121,7 +121,7 @@ def test_pods_with_every_component_are_admitted(cluster, overlay):
 
 def test_the_namespace_refuses_a_pod_that_is_not_restricted(cluster):
     cluster.apply((K8S / "base/namespace.yaml").read_text())
-    spec = pod_spec("b200")
+    spec = pod_spec(render("b200"))
     del spec["securityContext"]["seccompProfile"]
     with pytest.raises(urllib.error.HTTPError) as refusal:
         cluster.api("POST", PODS, {"metadata": {"name": "lax"}, "spec": spec})
@@ -171,7 +171,7 @@ def test_a_node_drain_cannot_take_both_replicas(full_cluster):
 
 
 def test_applying_again_keeps_the_autoscalers_choice(cluster):
-    cluster.apply(render("b200", *COMPONENTS))
+    cluster.apply(render_example())
     cluster.api("PATCH", f"{DEPLOYMENT}/scale", {"spec": {"replicas": 3}})
-    cluster.apply(render("b200", *COMPONENTS))
+    cluster.apply(render_example())
     assert cluster.api("GET", DEPLOYMENT)["spec"]["replicas"] == 3

@@ -1,6 +1,8 @@
 """The rendered containers and the documented certificates, with the real programs."""
 
 import json
+import math
+import re
 import shutil
 import subprocess
 
@@ -8,7 +10,17 @@ import numpy as np
 import pytest
 import warpline
 import yaml
-from deploy_manifests import K8S, OVERLAYS, flags, objects, pod_spec, port_number, run
+from deploy_manifests import (
+    K8S,
+    OVERLAYS,
+    flags,
+    objects,
+    pod_spec,
+    port_number,
+    render,
+    render_example,
+    run,
+)
 from deploy_pods import SERVICE, Network
 from harness import ROOT, wait_until
 from safetensors.numpy import save_file
@@ -46,10 +58,10 @@ def call(network, sources, *args, without=()):
 
 
 def test_the_container_serves_under_each_name_and_drains(network, sources):
-    spec = pod_spec("cpu", "preload", "monitoring")
+    spec = pod_spec(render("cpu", "preload", "monitoring"))
     server = network.start(spec, sources)
     server.await_probes()
-    (service,) = objects("Service", "cpu")
+    (service,) = objects("Service", render("cpu"))
     (port,) = service["spec"]["ports"]
     # A headless Service translates no ports.
     assert port["port"] == port_number(spec["containers"][0], port["targetPort"])
@@ -59,7 +71,7 @@ def test_the_container_serves_under_each_name_and_drains(network, sources):
     code, output = call(network, sources, "list", without=("WARPLINE_TLS_CERT", "WARPLINE_TLS_KEY"))
     assert code == 1, output
     assert "peer did not return a certificate" in server.log()
-    (monitor,) = objects("PodMonitor", "cpu", "monitoring")
+    (monitor,) = objects("PodMonitor", render("cpu", "monitoring"))
     (scrape,) = monitor["spec"]["podMetricsEndpoints"]
     assert server.get(scrape["port"], scrape["path"]) == 200
 
@@ -73,14 +85,14 @@ def test_the_container_serves_on_an_ipv6_cluster(bin_dir, tmp_path, sources):
     with Network(bin_dir, tmp_path, pod_ip="::1") as network:
         if "::1" not in run(*network.enter, "ip", "address"):
             pytest.skip("this kernel has no IPv6")
-        network.start(pod_spec("cpu"), sources).await_probes()
+        network.start(pod_spec(render("cpu")), sources).await_probes()
         code, output = call(network, sources, "info")
         assert code == 0, output
 
 
 @pytest.mark.parametrize("overlay", ["b200", "hopper"])
 def test_a_gpu_container_without_a_gpu_fails_for_that_reason_alone(network, sources, overlay):
-    spec = pod_spec(overlay)
+    spec = pod_spec(render(overlay))
     server = network.start(spec, sources)
     assert server.wait() == 1
     assert "cuda" in json.loads(server.log().splitlines()[-1])["error"].lower()
@@ -91,19 +103,50 @@ def test_a_gpu_container_without_a_gpu_fails_for_that_reason_alone(network, sour
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_the_drain_fits_the_grace_period(overlay):
-    spec = pod_spec(overlay)
+    spec = pod_spec(render(overlay))
     given = flags(spec["containers"][0])
     last_launches = 2
     drain = int(given["--drain-delay"]) + int(given["--drain-timeout"]) + last_launches
     assert drain < spec["terminationGracePeriodSeconds"]
 
 
+def quantity(text):
+    """A count, or a size such as "2GiB", "2 GiB" or "2Gi"."""
+    number, unit = re.match(r"(\d+) ?([MG]i)?", text).groups()
+    return int(number) << {None: 0, "Mi": 20, "Gi": 30}[unit]
+
+
+def memory_bound(given):
+    """What the formula in the manual gives for these flags."""
+    manual = (ROOT / "docs/operations.md").read_text()
+    row = rf"\| `{given['--backend']}` \| (\d+ .iB) \+ (\d+ .iB) a lane([^|]*)"
+    fixed, lane, rest = re.search(row, manual).groups()
+    values = {"base": quantity(fixed) + quantity(lane) * int(given["--lanes"])}
+    if "store" in rest:
+        values["base"] += quantity(given["--max-weights-bytes"])
+    terms = re.search(r"(?m)^    (base \+ .*)$", manual)[1].split(" + ")
+    return sum(
+        math.prod(values.get(one) or quantity(given.get(f"--{one}", one)) for one in term)
+        for term in (term.split(" × ") for term in terms)
+    )
+
+
+@pytest.mark.parametrize("overlay", [*OVERLAYS, "the manual's example"])
+def test_memory_is_the_servers_bound_rounded_up(bin_dir, overlay):
+    spec = pod_spec(render(overlay) if overlay in OVERLAYS else render_example())
+    (container,) = spec["containers"]
+    defaults = re.findall(r"(--[\w-]+) \w+=(\w+)", run(bin_dir / "warpline-server", "--help"))
+    bound = memory_bound(dict(defaults) | flags(container))
+    for kind in ("requests", "limits"):
+        assert container["resources"][kind]["memory"] == f"{math.ceil(bound / 2**30)}Gi"
+
+
 def test_policies_open_each_port_of_the_servers_pods_and_nothing_else():
-    (deployment,) = objects("Deployment", "b200", "monitoring")
+    (deployment,) = objects("Deployment", render("b200", "monitoring"))
     template = deployment["spec"]["template"]
     (container,) = template["spec"]["containers"]
     opened = {}
-    for policy in objects("NetworkPolicy", "b200", "monitoring"):
+    for policy in objects("NetworkPolicy", render("b200", "monitoring")):
         assert policy["spec"]["podSelector"]["matchLabels"] == template["metadata"]["labels"]
         assert "egress" not in policy["spec"]
         (rule,) = policy["spec"]["ingress"]

@@ -65,8 +65,8 @@ spec:
           # The memory follows from the limits above: see docs/operations.md. There is no CPU limit,
           # since throttling would stall calls that take microseconds.
           resources:
-            requests: {cpu: "8", memory: 8Gi}
-            limits: {memory: 8Gi}
+            requests: {cpu: "8", memory: 10Gi}
+            limits: {memory: 10Gi}
           # The admin port opens once the kernels are checked and the weights are loaded.
           startupProbe:
             httpGet: {path: /readyz, port: admin}
