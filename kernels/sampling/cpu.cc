@@ -121,7 +121,9 @@ void WriteLogprobs(const SampleArgs& args, int64_t index, std::span<const float>
   std::ranges::sort(keys, std::greater());
   TokenLogprob* top = args.top + index * args.top_stride;
   std::fill_n(top, wanted, TokenLogprob{-1, -INFINITY});
-  for (const Key key : keys) *top++ = {PositionOf(key), weigher.Logprob(ValueOf(key), mass)};
+  for (const Key key : keys) {
+    *top++ = {static_cast<int32_t>(PositionOf(key)), weigher.Logprob(ValueOf(key), mass)};
+  }
 }
 
 void SampleRow(const SampleArgs& args, int64_t index) {

@@ -36,19 +36,35 @@ class Sampler final : public CudaSampler {
   }
 
  private:
+  // The thresholds come from timing every cluster size on an H200.
   Plan PlanFor(const SampleArgs& args) const {
     int64_t largest_k = 0;
+    bool whole_rows = false;  // Whether some row is read again in full.
     for (const RowParams& row : HostParams(args)) {
-      if (row.top_k < kMaxCandidates) largest_k = std::max<int64_t>(largest_k, row.top_k);
+      const int32_t k = EffectiveTopK(row);
+      const bool has_candidates = k > 0 && k < kMaxCandidates;
+      whole_rows |= !has_candidates || row.top_logprobs >= 0;
+      if (has_candidates) largest_k = std::max<int64_t>(largest_k, k);
     }
-    Plan plan;
-    plan.candidates = std::clamp<int64_t>(4 * largest_k, 2048, kMaxCandidates);
+    // The more of a row is read again, the fewer rows may be under way if it is to stay in cache.
+    const bool many_waves = args.rows > 2 * multiprocessors_;
+    const int most_tiles = kMaxTilesPerBlock / (whole_rows                              ? 4
+                                                : largest_k > (many_waves ? 128 : 1024) ? 2
+                                                                                        : 1);
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
-    int32_t& blocks = plan.blocks_per_row;
-    while (tiles > blocks * kMaxTilesPerBlock) blocks *= 2;
-    while (blocks < 16 && tiles >= 8 * blocks && blocks * args.rows <= multiprocessors_) {
-      blocks *= 2;
-    }
+    const auto should_split = [&](int blocks) {
+      const int share = tiles / blocks;
+      if (blocks == kMaxBlocksPerRow || share < 8) return false;
+      if (tiles > blocks * most_tiles) return true;
+      // Beyond that, fill the GPU: twice over when blocks have much to do. The largest clusters
+      // pack badly, so they are for few rows.
+      const int64_t doubled = 2 * blocks * args.rows;
+      if (2 * blocks == kMaxBlocksPerRow) return doubled * (whole_rows ? 1 : 2) <= multiprocessors_;
+      return doubled <= multiprocessors_ * (whole_rows || share > 64 ? 2 : 1);
+    };
+    Plan plan = {.candidates = static_cast<int32_t>(
+                     std::clamp<int64_t>(4 * largest_k, 2048, kMaxCandidates))};
+    while (should_split(plan.blocks_per_row)) plan.blocks_per_row *= 2;
     return plan;
   }
 

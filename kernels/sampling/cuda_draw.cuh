@@ -3,8 +3,6 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 
-#include <utility>
-
 #include "kernels/sampling/cuda_select.cuh"
 
 namespace warpline::kernels::sampling {
@@ -33,7 +31,7 @@ class FewTokens {
         const Key other = candidates[first + (i << shift)];
         const bool real = first + (i << shift) < count;
         if (real && other > key) rank_and_place += 1 << 16;
-        if (real && (other & kLastPosition) > (key & kLastPosition)) rank_and_place += 1;
+        if (real && PositionOf(other) < PositionOf(key)) rank_and_place += 1;
       }
     }
 #pragma unroll
@@ -93,31 +91,48 @@ class TiledTokens {
     cut_ = cut;
     const int tiles = selector_.row.tiles();
     const uint64_t* masses = kWholeRow ? WeighRow() : WeighCandidates();
-    tiles_.Lay(selector_.scratch.masses, [&](int tile) -> uint64_t {
-      if (tile >= tiles) return 0;
-      const uint64_t word = masses[tile];
-      return kWholeRow ? word : (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
-    });
+    std::array<uint64_t, kTilesEach> own;
+    for (int i = 0; i < kTilesEach; ++i) {
+      const int tile = Thread() * kTilesEach + i;
+      const uint64_t word = tile < tiles ? masses[tile] : 0;
+      own[i] = kWholeRow ? word : (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
+    }
+    tiles_.Lay(selector_.scratch.masses, own);
     return tiles_.length();
   }
 
   __device__ Key Locate(uint64_t mass) const {
     RulerScratch<uint64_t>& scratch = selector_.scratch.masses;
     const Hit<uint64_t> tile = tiles_.Find(scratch, mass);
-    const auto key_at = [&](int i) {
-      return MakeKey(selector_.row.At(tile.index * kTile + i), tile.index * kTile + i);
-    };
-    Ruler<uint64_t, kTile / kThreads> tokens;
-    tokens.Lay(scratch, [&](int i) {
-      const Key key = key_at(i);
-      const uint64_t weight = weigher_.Weight(ValueOf(key));
-      return key >= cut_ ? weight : 0;
-    });
-    return key_at(tokens.Find(scratch, tile.offset).index);
+    const int start[] = {tile.index * kTile + 4 * Thread()};
+    float values[1][4];
+    selector_.row.LoadQuads(start, values);
+    Key keys[4];
+    for (int i = 0; i < 4; ++i) keys[i] = MakeKey(values[0][i], start[0] + i);
+    Ruler<uint64_t, 4> tokens;
+    tokens.Lay(scratch, Weights(keys));
+    const int position = tile.index * kTile + tokens.Find(scratch, tile.offset).index;
+    return MakeKey(selector_.row.At(position), position);
   }
 
  private:
+  static_assert(kTile == 4 * kThreads);
+  static constexpr int kTilesEach = (MaxTiles(kMaxVocabulary) + kThreads - 1) / kThreads;
   static constexpr int kLowBits = kWeightBits / 2;
+
+  template <size_t kCount>
+  __device__ std::array<uint64_t, kCount> Weights(const Key (&keys)[kCount]) const {
+    float scaled[kCount];
+    // One branch for all, so that their arithmetic overlaps.
+    if (weigher_.logits) {
+      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<true>(ValueOf(keys[i]));
+    } else {
+      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<false>(ValueOf(keys[i]));
+    }
+    std::array<uint64_t, kCount> weights;
+    for (int i = 0; i < kCount; ++i) weights[i] = weigher_.Truncate(scaled[i], keys[i] >= cut_);
+    return weights;
+  }
 
   __device__ const uint64_t* WeighRow() {
     selector_.row.SendTileMasses(selector_.team, weigher_, cut_);
@@ -129,22 +144,16 @@ class TiledTokens {
     uint64_t* masses = selector_.team.inbox();
     for (int tile = Thread(); tile < selector_.row.tiles(); tile += kThreads) masses[tile] = 0;
     __syncthreads();
-    // Neighbours in the list tend to share a tile, so the lanes take candidates that lie far apart.
-    const int run = (candidates_ + 31) / 32 | 1;
-    const auto index_of = [&](int i) { return i % 32 * run + i / 32; };
-    ForEachIndex(
-        32 * run,
-        [&](int i) {
-          const Key key = selector_.candidates[min(index_of(i), candidates_ - 1)];
-          const uint64_t weight = weigher_.Weight(ValueOf(key));
-          return std::pair(PositionOf(key) / kTile,
-                           index_of(i) < candidates_ && key >= cut_ ? weight : 0);
-        },
-        [&](int, std::pair<int, uint64_t> token) {
-          auto* halves = reinterpret_cast<uint32_t*>(masses + token.first);
-          atomicAdd(halves, token.second & ((1 << kLowBits) - 1));
-          atomicAdd(halves + 1, token.second >> kLowBits);
-        });
+    selector_.ForEachCandidate(candidates_, [&](const auto& keys) {
+      const auto weights = Weights(keys);
+      for (int i = 0; i < weights.size(); ++i) {
+        // Adding zero to a word of the lane's own is quicker than a branch.
+        const int tile = keys[i] >= cut_ ? PositionOf(keys[i]) / kTile : Lane();
+        auto* halves = reinterpret_cast<uint32_t*>(masses + tile);
+        atomicAdd(halves, weights[i] & ((1 << kLowBits) - 1));
+        atomicAdd(halves + 1, weights[i] >> kLowBits);
+      }
+    });
     __syncthreads();
     return masses;
   }
@@ -153,7 +162,7 @@ class TiledTokens {
   const Weigher& weigher_;
   const int candidates_;
   Key cut_;
-  Ruler<uint64_t, (MaxTiles(kMaxVocabulary) + kThreads - 1) / kThreads> tiles_;
+  Ruler<uint64_t, kTilesEach> tiles_;
 };
 
 }  // namespace warpline::kernels::sampling

@@ -46,16 +46,14 @@ struct Range {
 class Bar {
  public:
   __device__ explicit Bar(Key cut)
-      : until_(ValueOf(cut)),
-        after_(ValueOf(cut + kLastPosition + 1)),
-        position_(PositionOf(cut)) {}
+      : until_(ValueOf(cut)), after_(ValueOf(cut + (Key{1} << 32))), position_(PositionOf(cut)) {}
 
-  __device__ float At(int position) const { return position <= position_ ? until_ : after_; }
+  __device__ float At(uint32_t position) const { return position <= position_ ? until_ : after_; }
 
  private:
   float until_;
   float after_;
-  int position_;
+  uint32_t position_;
 };
 
 // Tokens are addressed by position: the token's id plus the few places that align segments with
@@ -71,6 +69,11 @@ class Row {
     base_ = first - lead_;
     // Otherwise the compiler derives it afresh for each load.
     asm("" : "+l"(base_));
+    // Each warp's first tile can be on its way while the cluster gets ready.
+    for (int offset = 0; offset < kSegment; offset += 64 / sizeof(Element)) {
+      const int position = SegmentStart(Thread()) + offset;
+      if (Holds(position)) asm volatile("prefetch.global.L2 [%0];" ::"l"(base_ + position));
+    }
   }
 
   __device__ int vocabulary() const { return vocabulary_; }
@@ -87,6 +90,26 @@ class Row {
   // Tiles are dealt in turn, because a language model's likely tokens crowd the low ids.
   __device__ int SegmentStart(uint32_t segment) const {
     return (segment / 32 * Team::size() + Team::rank()) * kTile + segment % 32 * kSegment;
+  }
+
+  // Loads four tokens from each of `starts`, which are multiples of 4.
+  template <int kCount>
+  __device__ void LoadQuads(const int (&starts)[kCount], float (&values)[kCount][4]) const {
+    const Element padding[4] = {massless_, massless_, massless_, massless_};
+    const int end = lead_ + vocabulary_;
+    const int split_head = lead_ % 4 != 0 ? lead_ & ~3 : -1;
+    const int split_tail = end % 4 != 0 ? end & ~3 : -1;
+    bool split = false;
+    Quad quads[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      memcpy(&quads[i], padding, sizeof(Quad));
+      if (Holds(starts[i], 4)) quads[i] = __ldg(reinterpret_cast<const Quad*>(base_ + starts[i]));
+      split |= (starts[i] == split_head) | (starts[i] == split_tail);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) Unpack(quads[i], values[i]);
+    if (split) DropUnless(values, [&](int i, int j) { return Holds(starts[i] + j); });
   }
 
   // The first pass. Returns what this warp found; the maxima are ready after a barrier.
@@ -156,7 +179,7 @@ class Row {
       for (int i = 0; i < kDepth; ++i) {
         const int token = first + i * kDepthStride;
         const int position = ListedPosition(min(token, listed * kSegment - 1));
-        starts[i] = token < listed * kSegment ? position : kLastPosition - 3;
+        starts[i] = token < listed * kSegment ? position : kMaxVocabulary + kTile;
       }
       float values[kDepth][4];
       LoadQuads(starts, values);
@@ -219,25 +242,6 @@ class Row {
     }
   }
 
-  template <int kCount>
-  __device__ void LoadQuads(const int (&starts)[kCount], float (&values)[kCount][4]) const {
-    const Element padding[4] = {massless_, massless_, massless_, massless_};
-    const int end = lead_ + vocabulary_;
-    const int split_head = lead_ % 4 != 0 ? lead_ & ~3 : -1;
-    const int split_tail = end % 4 != 0 ? end & ~3 : -1;
-    bool split = false;
-    Quad quads[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      memcpy(&quads[i], padding, sizeof(Quad));
-      if (Holds(starts[i], 4)) quads[i] = __ldg(reinterpret_cast<const Quad*>(base_ + starts[i]));
-      split |= (starts[i] == split_head) | (starts[i] == split_tail);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) Unpack(quads[i], values[i]);
-    if (split) DropUnless(values, [&](int i, int j) { return Holds(starts[i] + j); });
-  }
-
   // A lane's quad i is at start + 128 i + 4 lane.
   __device__ void LoadTile(int start, float (&values)[kQuadsPerLane][4]) const {
     const int mine = start + 4 * Lane();
@@ -261,8 +265,7 @@ class Row {
     for (const auto& quad : values) {
 #pragma unroll
       for (const float value : quad) {
-        const float scaled = weigher.Scaled<kLogits>(value);
-        mass += static_cast<uint64_t>(value >= least && scaled >= weigher.least ? scaled : 0);
+        mass += weigher.Truncate(weigher.Scaled<kLogits>(value), value >= least);
       }
     }
     return mass;

@@ -6,15 +6,13 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 
+#include "kernels/sampling/cuda_histogram.cuh"
 #include "kernels/sampling/cuda_row.cuh"
 
 namespace warpline::kernels::sampling {
 
 inline constexpr int kGroups = 512;
 inline constexpr int kGroupsEach = kGroups / kThreads;
-inline constexpr int kBinBits = 10;
-inline constexpr int kBins = 1 << kBinBits;
-inline constexpr int kBinsEach = kBins / kThreads;
 
 // So many candidates fit in a warp.
 inline constexpr int kFew = 128;
@@ -34,9 +32,8 @@ struct Scratch {
   };
   uint64_t first_word;
   uint64_t warp_ranges[kWarps];
-  RulerScratch<uint32_t> counts;
   RulerScratch<uint64_t> masses;
-  alignas(16) uint32_t bins[kBins + 1];  // Zero between uses. The last takes keys out of range.
+  Histogram histogram;
   int list_sizes[kLists];
 };
 
@@ -68,10 +65,10 @@ class Selector {
  public:
   __device__ Selector(const SampleArgs& args, const Layout& layout, Scratch& scratch, char* memory)
       : scratch(scratch),
-        team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
-             layout.inbox_words),
         row(args, RowIndex(), reinterpret_cast<float*>(memory + layout.maxima),
             reinterpret_cast<uint16_t*>(memory + layout.live)),
+        team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
+             layout.inbox_words),
         candidates(reinterpret_cast<Key*>(memory)),
         capacity_(layout.candidates) {}
 
@@ -85,7 +82,7 @@ class Selector {
     const bool carries = Thread() < sizeof(RowParams) / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(args.params + RowIndex());
     const uint32_t param_word = carries ? words[Thread()] : 0;
-    ClearBins();
+    ClearBins(scratch.histogram);
     if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
     // Meeting empties the L1 cache, so it comes before the row is in there.
     Team::Meet();
@@ -186,13 +183,7 @@ class Selector {
     if (Team::size() > 1 && Thread() < Team::size()) {
       team.Send(Thread(), team.inbox() + Team::rank(), gathered_);
     }
-    ForEachIndex(
-        gathered_ <= capacity_ ? gathered_ : 0,
-        [&](int i) {
-          const int position = row.ListedPosition(candidates[i]);
-          return MakeKey(row.At(position), position);
-        },
-        [&](int i, Key key) { candidates[i] = key; });
+    if (gathered_ <= capacity_) ReadCandidates();
     if (Team::size() == 1) return gathered_;
     const uint64_t* counts = team.Receive(Team::size());
     const uint32_t count = Lane() < Team::size() ? counts[Lane()] : 0;
@@ -217,24 +208,59 @@ class Selector {
     return false;
   }
 
+  // Calls `visit` with arrays that together hold block 0's candidates, padded with zeros.
+  template <typename Visit>
+  __device__ void ForEachCandidate(int size, Visit visit) const {
+    constexpr int kAtOnce = 6;
+    // Neighbours in the list tend to share a tile, and so a counter. Lanes take them far apart.
+    const int run = (size + 31) / 32 | 1;
+    const int end = min((Lane() + 1) * run, size);
+#pragma unroll 1
+    for (int first = Lane() * run + Warp(); first < end; first += kAtOnce * kWarps) {
+      Key keys[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        keys[i] = first + i * kWarps < end ? candidates[first + i * kWarps] : 0;
+      }
+      visit(keys);
+    }
+  }
+
   // The cut, at or above `floor`, that keeps exactly the first k of block 0's candidates.
   __device__ Key CutCandidates(int size, Key floor, int k) {
-    return max(floor, Select<false>(floor, k, /*slack=*/0, [&](auto count) {
-                 ForEachIndex(
-                     size, [&](int i) { return candidates[i]; }, [&](int, Key key) { count(key); });
-               }));
+    const auto for_each = [&](auto count) {
+      ForEachCandidate(size, [&](const auto& keys) {
+        for (const Key key : keys) count(key);
+      });
+    };
+    return max(floor, Select<false>(floor, k, /*slack=*/0, for_each));
   }
 
   Scratch& scratch;
-  Team team;
   const Row<Element> row;
+  Team team;
   Key* const candidates;
 
  private:
   __device__ int& NewList() { return scratch.list_sizes[lists_++]; }
 
-  __device__ void ClearBins() {
-    for (int i = 0; i < kBinsEach; ++i) scratch.bins[Thread() * kBinsEach + i] = 0;
+  // Turns places in the listed segments into keys, several at once so that the loads overlap.
+  __device__ void ReadCandidates() {
+    constexpr int kAtOnce = 3;
+#pragma unroll 1
+    for (int first = Thread(); first < gathered_; first += kAtOnce * kThreads) {
+      Key keys[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int slot = first + i * kThreads;
+        const int position = row.ListedPosition(slot < gathered_ ? candidates[slot] : 0);
+        keys[i] = MakeKey(row.At(position), position);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kThreads < gathered_) candidates[first + i * kThreads] = keys[i];
+      }
+    }
   }
 
   // A key that some token of the group reaches. It names the end of the segment with the group's
@@ -263,56 +289,10 @@ class Selector {
     return MakeKey(value, row.SegmentStart(best) + kSegment - 1);
   }
 
-  // Returns a cut that keeps between k and k + `slack` keys, or one below `low`. Each round counts
-  // the keys in kBins bins, and goes on into the bin of the k-th. `for_each(count)` calls `count`
-  // with this thread's keys. With kWholeCluster, the keys of all blocks take part.
   template <bool kWholeCluster, typename ForEach>
   __device__ Key Select(Key low, uint32_t k, uint32_t slack, ForEach for_each) {
-    Key high = MakeKey(max_value(), 0);
-    for (int shift = 64 - __clzll(high - low);;) {
-      shift = max(0, shift - kBinBits);
-      for_each(
-          [&](Key key) { atomicAdd(&scratch.bins[min((high - key) >> shift, Key{kBins})], 1); });
-      __syncthreads();
-      const Hit<uint32_t> hit =
-          kWholeCluster && Team::size() > 1 ? FindInCluster(k) : FindInBlock(k);
-      high -= static_cast<Key>(hit.index) << shift;
-      if (hit.amount == 0 || high < low) return 0;
-      k = hit.offset + 1;
-      if (hit.amount - k <= slack) return high + 1 - (Key{1} << shift);
-    }
-  }
-
-  // The bin of the k-th key, or an empty one if there are fewer.
-  __device__ Hit<uint32_t> FindInBlock(uint32_t k) {
-    Ruler<uint32_t, kBinsEach> bins;
-    bins.Lay(scratch.counts, [&](int bin) { return scratch.bins[bin]; });
-    ClearBins();
-    const Hit<uint32_t> hit = bins.Find(scratch.counts, k - 1);
-    return k <= bins.length() ? hit : Hit<uint32_t>{};
-  }
-
-  // Block 0 takes everyone's counts, and tells them the answer.
-  __device__ Hit<uint32_t> FindInCluster(uint32_t k) {
-    if (Team::rank() > 0) {
-      auto* sums = static_cast<uint32_t*>(__cluster_map_shared_rank(scratch.bins, 0));
-      for (int bin = Thread(); bin < kBins; bin += kThreads) {
-        const uint32_t count = scratch.bins[bin];
-        scratch.bins[bin] = 0;
-        if (count != 0) atomicAdd(sums + bin, count);
-      }
-    }
-    Team::Sync();
-    if (Team::rank() == 0) {
-      const Hit<uint32_t> hit = FindInBlock(k);
-      if (Thread() < Team::size()) {
-        team.Send(Thread(), team.inbox(), hit.index);
-        team.Send(Thread(), team.inbox() + 1, uint64_t{hit.amount} << 32 | hit.offset);
-      }
-    }
-    const uint64_t* words = team.Receive(2);
-    return {static_cast<int>(words[0]), static_cast<uint32_t>(words[1]),
-            static_cast<uint32_t>(words[1] >> 32)};
+    Narrower<kWholeCluster> narrower(scratch.histogram, team, k, slack);
+    return narrower.Cut(low >> 32, range_.top, row.tiles() * kTile - 1, for_each);
   }
 
   int capacity_;

@@ -3,6 +3,7 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_TEAM_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_TEAM_CUH_
 
+#include <array>
 #include <cstdint>
 
 namespace warpline::kernels::sampling {
@@ -38,25 +39,6 @@ __device__ T WarpPrefix(T value) {
   return sum - value;
 }
 
-// Calls `use(i, fetch(i))` for each i below `count`, spread over the block. A thread fetches
-// several values before it uses one, so that their latencies overlap.
-template <typename Fetch, typename Use>
-__device__ void ForEachIndex(int count, Fetch fetch, Use use) {
-  constexpr int kAtOnce = 3;
-#pragma unroll 1
-  for (int first = Thread(); first < count; first += kAtOnce * kThreads) {
-    decltype(fetch(0)) values[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      values[i] = fetch(first + i * kThreads < count ? first + i * kThreads : first);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kThreads < count) use(first + i * kThreads, values[i]);
-    }
-  }
-}
-
 // Takes a slot of a list for each set bit of `bits`, and calls `write(slot, bit)`. `size` is in
 // shared memory. For any one thread.
 template <typename Write>
@@ -90,12 +72,9 @@ struct RulerScratch {
 template <typename T, int kEach>
 class Ruler {
  public:
-  template <typename AmountAt>
-  __device__ void Lay(RulerScratch<T>& scratch, AmountAt amount_at) {
-    T sum = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) sum += amounts_[i] = amount_at(Thread() * kEach + i);
-    const T warp_sum = WarpSum(sum);
+  __device__ void Lay(RulerScratch<T>& scratch, const std::array<T, kEach>& amounts) {
+    amounts_ = amounts;
+    const T warp_sum = WarpSum(OwnSum());
     if (Lane() == 0) scratch.warp_sums[Warp()] = warp_sum;
     __syncthreads();
     const T theirs = Lane() < kWarps ? scratch.warp_sums[Lane()] : 0;
@@ -111,10 +90,7 @@ class Ruler {
     // Offsets wrap around when the point lies before the start, and so fail the tests.
     T offset = point - warp_start_;
     if (offset < warp_length_) {
-      T sum = 0;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) sum += amounts_[i];
-      offset -= WarpPrefix(sum);
+      offset -= WarpPrefix(OwnSum());
       Hit<T> hit = {};
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
@@ -128,7 +104,13 @@ class Ruler {
   }
 
  private:
-  T amounts_[kEach];
+  __device__ T OwnSum() const {
+    T sum = 0;
+    for (const T amount : amounts_) sum += amount;
+    return sum;
+  }
+
+  std::array<T, kEach> amounts_;
   T warp_start_;
   T warp_length_;
   T length_;
@@ -146,10 +128,11 @@ class Team {
   __device__ Team(uint64_t* barriers, uint64_t* inboxes, int inbox_words)
       : barriers_(Address(barriers)), inboxes_(inboxes), inbox_words_(inbox_words) {
     if (size() == 1) return;
-    if (Thread() < 2) {
+    if (Thread() == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(barriers_ + 8 * Thread())
+          "mbarrier.init.shared::cta.b64 [%0 + 8], 1;"
+          "fence.mbarrier_init.release.cluster;" ::"r"(barriers_)
           : "memory");
     }
     __cluster_barrier_arrive_relaxed();

@@ -31,9 +31,6 @@ WARPLINE_SHARED To BitCast(From from) {
 // A set of first tokens is given by a cut: it holds the keys that are at least the cut.
 using Key = uint64_t;
 
-inline constexpr int kPositionBits = 21;
-inline constexpr uint32_t kLastPosition = (1U << kPositionBits) - 1;
-
 // Orders floats as integers, with both zeros equal and the positive NaNs above infinity.
 WARPLINE_SHARED uint32_t Ordered(float value) {
   const auto bits = BitCast<uint32_t>(value);
@@ -45,15 +42,15 @@ WARPLINE_SHARED float FromOrdered(uint32_t ordered) {
 }
 
 WARPLINE_SHARED Key MakeKey(float value, uint32_t position) {
-  return Key{Ordered(value)} << kPositionBits | (kLastPosition - position);
+  return Key{Ordered(value)} << 32 | ~position;
 }
 
-WARPLINE_SHARED float ValueOf(Key key) { return FromOrdered(key >> kPositionBits); }
+WARPLINE_SHARED float ValueOf(Key key) { return FromOrdered(key >> 32); }
 
-WARPLINE_SHARED int32_t PositionOf(Key key) { return kLastPosition - (key & kLastPosition); }
+WARPLINE_SHARED uint32_t PositionOf(Key key) { return ~key; }
 
 // The cut that keeps every token of at least `value`.
-WARPLINE_SHARED Key CutAt(float value) { return MakeKey(value, kLastPosition); }
+WARPLINE_SHARED Key CutAt(float value) { return MakeKey(value, ~0U); }
 
 // ---- Rows ----
 
@@ -152,9 +149,12 @@ struct Weigher {
     return BitCast<float>(BitCast<uint32_t>(power) + (BitCast<uint32_t>(rounded) << 23));
   }
 
+  WARPLINE_SHARED uint64_t Truncate(float scaled, bool kept = true) const {
+    return static_cast<uint64_t>(kept && scaled >= least ? scaled : 0);
+  }
+
   WARPLINE_SHARED uint64_t Weight(float value) const {
-    const float scaled = logits ? Scaled<true>(value) : Scaled<false>(value);
-    return static_cast<uint64_t>(scaled >= least ? scaled : 0);
+    return Truncate(logits ? Scaled<true>(value) : Scaled<false>(value));
   }
 
   // For temperature 1 and no min-p. `mass` is the sum of the row's weights.

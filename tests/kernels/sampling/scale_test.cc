@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -75,7 +76,7 @@ void ExpectSameBits(const Batch& batch, const Outputs& gpu, const Outputs& cpu) 
   }
 }
 
-void ExpectEveryPlanToMatchTheCpu(Batch batch) {
+void ExpectPlansToMatchTheCpu(Batch batch, const std::vector<sampling::Plan>& plans) {
   ExpectSameBits(batch, Sample(Backend::kCuda, batch), Sample(Backend::kCpu, batch));
   // The kernels below leave masks and edits to their caller.
   for (RowParams& params : batch.params) {
@@ -83,16 +84,14 @@ void ExpectEveryPlanToMatchTheCpu(Batch batch) {
     params.first_mask_word = -1;
   }
   const Outputs cpu = Sample(Backend::kCpu, batch);
-  for (int32_t blocks = 1; blocks <= sampling::kMaxBlocksPerRow; blocks *= 2) {
-    for (const int32_t candidates : {512, sampling::kMaxCandidates}) {
-      SCOPED_TRACE(::testing::Message() << blocks << " blocks, " << candidates << " candidates");
-      const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
-        absl::Status status = sampling::LaunchDraw(args, {blocks, candidates}, stream);
-        status.Update(sampling::LaunchLogprobs(args, {blocks, candidates}, stream));
-        return status;
-      });
-      ExpectSameBits(batch, gpu, cpu);
-    }
+  for (const sampling::Plan& plan : plans) {
+    SCOPED_TRACE(::testing::Message() << plan.blocks_per_row << " blocks, " << plan.candidates);
+    const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
+      absl::Status status = sampling::LaunchDraw(args, plan, stream);
+      status.Update(sampling::LaunchLogprobs(args, plan, stream));
+      return status;
+    });
+    ExpectSameBits(batch, gpu, cpu);
   }
 }
 
@@ -102,18 +101,35 @@ Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
   return batch;
 }
 
-// Small enough for compute-sanitizer.
-TEST(SamplingScale, EveryPlanMatchesTheCpuOnAFewRows) {
+// Small enough for compute-sanitizer's racecheck, which is very slow on large clusters.
+TEST(SamplingScale, EveryPathMatchesTheCpu) {
   WARPLINE_NEEDS_GPU();
-  ExpectEveryPlanToMatchTheCpu(RandomBatch({}, 17001, 16));
-  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 16));
+  Random random(4);
+  Batch batch = {.kind = InputKind::kLogits};
+  const auto add = [&](Pattern pattern, const RowParams& params) {
+    batch.Add(MakeRow(pattern, batch.kind, 5003, random), params);
+  };
+  add(Pattern::kFlat, {.top_k = 20, .top_p = 0.3, .top_logprobs = 5});  // A few candidates.
+  add(Pattern::kFlat, {.top_k = 140, .top_p = 0.1});                    // Many.
+  add(Pattern::kUniform, {.top_k = 70, .top_logprobs = 12});            // Too many, all tied.
+  add(Pattern::kPeaked, {.top_k = 4000});                               // No estimate.
+  add(Pattern::kFlat, {.top_p = 0.1});                                  // The whole row.
+  batch.Edit({{7, 2, 1, 1}, {5002, -INFINITY}});
+  batch.Allow({1, 7, 900, 5002});
+  batch.Add(std::vector<float>(5003, NAN), {});
+  ExpectPlansToMatchTheCpu(batch, {{2, 512}, {4, 4096}});
 }
 
-TEST(SamplingScale, EveryPlanMatchesTheCpuOnManyRows) {
+TEST(SamplingScale, EveryPlanMatchesTheCpu) {
   WARPLINE_NEEDS_GPU();
-  ExpectEveryPlanToMatchTheCpu(RandomBatch({}, 50257, 600));
-  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits}, 128256, 300));
-  ExpectEveryPlanToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 200));
+  std::vector<sampling::Plan> plans;
+  for (int32_t blocks = 1; blocks <= sampling::kMaxBlocksPerRow; blocks *= 2) {
+    plans.insert(plans.end(), {{blocks, 512}, {blocks, sampling::kMaxCandidates}});
+  }
+  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 600), plans);
+  ExpectPlansToMatchTheCpu(RandomBatch({}, 50257, 400), plans);
+  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits}, 128256, 150), plans);
+  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 80), plans);
 }
 
 TEST(SamplingScale, OffsetsPassTwoToThe31OnCuda) {
