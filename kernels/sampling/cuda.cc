@@ -47,24 +47,18 @@ class Sampler final : public CudaSampler {
       if (has_candidates) largest_k = std::max<int64_t>(largest_k, k);
     }
     // The more of a row is read again, the fewer rows may be under way if it is to stay in cache.
-    const bool many_waves = args.rows > 2 * multiprocessors_;
-    const int most_tiles = kMaxTilesPerBlock / (whole_rows                              ? 4
-                                                : largest_k > (many_waves ? 128 : 1024) ? 2
-                                                                                        : 1);
+    const bool large_k = largest_k > (args.rows > multiprocessors_ ? 128 : 1024);
+    const int most_tiles = whole_rows ? 40 : large_k ? 64 : kMaxTilesPerBlock;
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
-    const auto should_split = [&](int blocks) {
-      const int share = tiles / blocks;
-      if (blocks == kMaxBlocksPerRow || share < 8) return false;
-      if (tiles > blocks * most_tiles) return true;
-      // Beyond that, fill the GPU: twice over when blocks have much to do. The largest clusters
-      // pack badly, so they are for few rows.
-      const int64_t doubled = 2 * blocks * args.rows;
-      if (2 * blocks == kMaxBlocksPerRow) return doubled * (whole_rows ? 1 : 2) <= multiprocessors_;
-      return doubled <= multiprocessors_ * (whole_rows || share > 64 ? 2 : 1);
+    const auto should_double = [&](int blocks) {
+      if (blocks == kMaxBlocksPerRow || tiles < 8 * blocks) return false;
+      // Fill the GPU, and twice over while blocks have much to do.
+      const int fills = blocks <= (whole_rows ? 4 : 2) ? 2 : 1;
+      return tiles > blocks * most_tiles || 2 * blocks * args.rows <= fills * multiprocessors_;
     };
-    Plan plan = {.candidates = static_cast<int32_t>(
-                     std::clamp<int64_t>(4 * largest_k, 2048, kMaxCandidates))};
-    while (should_split(plan.blocks_per_row)) plan.blocks_per_row *= 2;
+    Plan plan;
+    plan.candidates = std::clamp<int64_t>(4 * largest_k, 2048, kMaxCandidates);
+    while (should_double(plan.blocks_per_row)) plan.blocks_per_row *= 2;
     return plan;
   }
 

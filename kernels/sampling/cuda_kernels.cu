@@ -1,7 +1,5 @@
 // A row is the work of one cluster. Clusters never wait for one another, so any number of launches
 // can share the GPU.
-#include <algorithm>
-
 #include "kernels/cuda/status.h"
 #include "kernels/sampling/cuda_draw.cuh"
 #include "kernels/sampling/cuda_launch.h"
@@ -9,17 +7,20 @@
 namespace warpline::kernels::sampling {
 namespace {
 
+// Blocks to a multiprocessor. With four, the kernels spill registers and are slower.
+constexpr int kResident = 3;
+
 constexpr int kEditsSpan = 4 * kTile;
 
+// Shared memory cannot be initialised, and RowParams has defaults.
 __device__ Scratch& BlockScratch() {
   __shared__ alignas(Scratch) char bytes[sizeof(Scratch)];
   return *reinterpret_cast<Scratch*>(bytes);
 }
 
 template <typename Element>
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerMultiprocessor) void DrawKernel(const SampleArgs args,
-                                                                       const Layout layout) {
+__global__ __launch_bounds__(kThreads, kResident) void DrawKernel(const SampleArgs args,
+                                                                  const Layout layout) {
   extern __shared__ __align__(16) char memory[];
   Selector<Element> selector(args, layout, BlockScratch(), memory);
   const RowParams& params = selector.scratch.params;
@@ -38,10 +39,11 @@ __global__ __launch_bounds__(kThreads,
   if (status != RowStatus::kOk) return finish(-1);
 
   Key cut = floor.Under(selector.max_value());
-  int candidates = 0;
+  int candidates = 0;  // Stays 0 if the draw is from the whole row.
   if (groups > 0) {
     const Key estimate = selector.Estimate(cut, groups);
     const int count = selector.Gather(estimate);
+    // Fewer than k will do only if they are all the tokens that have weight.
     if (count >= k || estimate == cut) {
       cut = estimate;
       if (count <= selector.capacity()) candidates = count;
@@ -70,9 +72,8 @@ __global__ __launch_bounds__(kThreads,
 }
 
 template <typename Element>
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerMultiprocessor) void LogprobsKernel(const SampleArgs args,
-                                                                           const Layout layout) {
+__global__ __launch_bounds__(kThreads, kResident) void LogprobsKernel(const SampleArgs args,
+                                                                      const Layout layout) {
   extern __shared__ __align__(16) char memory[];
   const int64_t index = Selector<Element>::RowIndex();
   const int wanted = args.params[index].top_logprobs;
@@ -152,14 +153,16 @@ Kernels KernelsFor(DType dtype) {
 absl::Status LaunchRows(RowKernel kernel, const SampleArgs& args, const Plan& plan,
                         cudaStream_t stream) {
   const Layout layout = Layout::For(args.vocabulary, plan);
-  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(plan.blocks_per_row), 1, 1};
+  cudaLaunchAttribute cluster[] = {{.id = cudaLaunchAttributeClusterDimension},
+                                   {.id = cudaLaunchAttributeClusterSchedulingPolicyPreference}};
+  cluster[0].val.clusterDim = {static_cast<unsigned>(plan.blocks_per_row), 1, 1};
+  cluster[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicyLoadBalancing;
   const cudaLaunchConfig_t config = {.gridDim = dim3(args.rows * plan.blocks_per_row),
                                      .blockDim = dim3(kThreads),
                                      .dynamicSmemBytes = static_cast<size_t>(layout.end),
                                      .stream = stream,
-                                     .attrs = &cluster,
-                                     .numAttrs = plan.blocks_per_row > 1 ? 1U : 0U};
+                                     .attrs = cluster,
+                                     .numAttrs = plan.blocks_per_row > 1 ? 2U : 0U};
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, args, layout));
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ namespace warpline::kernels::sampling {
 
 inline constexpr int kSegment = 32;
 inline constexpr int kQuadsPerLane = kTile / 32 / 4;
-inline constexpr int kDepthStride = 4 * kThreads;
+inline constexpr int kSegmentsAbreast = kThreads / 8;
 
 // The most tiles that a row spans: its start is moved back to a segment's boundary.
 WARPLINE_SHARED constexpr int MaxTiles(int vocabulary) {
@@ -69,11 +69,6 @@ class Row {
     base_ = first - lead_;
     // Otherwise the compiler derives it afresh for each load.
     asm("" : "+l"(base_));
-    // Each warp's first tile can be on its way while the cluster gets ready.
-    for (int offset = 0; offset < kSegment; offset += 64 / sizeof(Element)) {
-      const int position = SegmentStart(Thread()) + offset;
-      if (Holds(position)) asm volatile("prefetch.global.L2 [%0];" ::"l"(base_ + position));
-    }
   }
 
   __device__ int vocabulary() const { return vocabulary_; }
@@ -168,27 +163,22 @@ class Row {
     return size;
   }
 
-  // Calls `visit(first, starts, values)` for the listed segments, with eight lanes to each and
-  // kDepth to a lane at once. Quad i is at position starts[i], and in the list at token
-  // first + i * kDepthStride. Those past the end of the list are massless.
+  // Calls `visit(starts, values)` for the listed segments, with eight lanes to each and kDepth to a
+  // lane at once. Quad i is at position starts[i]. Those past the end of the list are massless.
   template <int kDepth, typename Visit>
   __device__ void ForEachListed(int listed, Visit visit) const {
-    for (int first = 4 * Thread(); first < listed * kSegment; first += kDepth * kDepthStride) {
+    for (int first = Thread() / 8; first < listed; first += kDepth * kSegmentsAbreast) {
       int starts[kDepth];
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const int token = first + i * kDepthStride;
-        const int position = ListedPosition(min(token, listed * kSegment - 1));
-        starts[i] = token < listed * kSegment ? position : kMaxVocabulary + kTile;
+        const int slot = first + i * kSegmentsAbreast;
+        const int segment = slot < listed ? live_[slot] : kMaxVocabulary / kSegment + 1;
+        starts[i] = segment * kSegment + Thread() % 8 * 4;
       }
       float values[kDepth][4];
       LoadQuads(starts, values);
-      visit(first, starts, values);
+      visit(starts, values);
     }
-  }
-
-  __device__ int ListedPosition(uint32_t token) const {
-    return live_[token / kSegment] * kSegment + token % kSegment;
   }
 
   // Sends every block the mass at or above `cut` of each of this block's tiles.

@@ -6,6 +6,9 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 
+#include <algorithm>
+#include <iterator>
+
 #include "kernels/sampling/cuda_histogram.cuh"
 #include "kernels/sampling/cuda_row.cuh"
 
@@ -124,6 +127,7 @@ class Selector {
   __device__ int GroupsFor(int k) const {
     if (k <= kFew) return k;
     const float segments = (row.vocabulary() + kSegment - 1) / kSegment;
+    // A group misses all of the first k by a Poisson chance. The margin is 3.5 deviations.
     const float groups = fminf(kGroups, segments);
     const float miss = __expf(-__fdividef(k, k > kLargestKForWholeGroups ? segments : groups));
     if (k >= capacity_ || (k > kLargestKForWholeGroups && miss < 0.1F)) return 0;
@@ -143,17 +147,16 @@ class Selector {
 
   // The cut, at or above `floor`, that keeps exactly the first k tokens.
   __device__ Key CutRow(Key floor, int k) {
-    // Other threads may still be reading the last list.
-    __syncthreads();
     const int listed = row.ListSegments(floor, NewList());
-    return max(floor, Select<true>(floor, k, /*slack=*/0, [&](auto count) {
-                 row.template ForEachListed<8>(
-                     listed, [&](int, const auto& starts, const auto& values) {
+    const auto for_each = [&](auto count) {
+      row.template ForEachListed<4>(listed, [&](const auto& starts, const auto& values) {
 #pragma unroll
-                       for (int i = 0; i < 32; ++i)
-                         count(MakeKey(values[i / 4][i % 4], starts[i / 4] + i % 4));
-                     });
-               }));
+        for (int i = 0; i < std::ssize(starts); ++i) {
+          for (int j = 0; j < 4; ++j) count(MakeKey(values[i][j], starts[i] + j));
+        }
+      });
+    };
+    return max(floor, Select<true>(floor, k, /*slack=*/0, for_each));
   }
 
   // Finds the keys at or above `cut`, and returns how many the cluster has. If the cut falls inside
@@ -162,29 +165,29 @@ class Selector {
     const int listed = row.ListSegments(cut, NewList());
     const Bar bar(cut);
     int& size = NewList();
-    // Registers cannot be indexed, so this notes where candidates are, and they are read again.
-    const auto note = [&]<int kDepth>(int first, const int (&starts)[kDepth], const auto& values) {
+    const auto collect = [&]<int kDepth>(const int (&starts)[kDepth], const auto& values) {
+      const auto value = [&](int i) { return values[i / 4][i % 4]; };
       uint32_t bits = 0;
 #pragma unroll
       for (int i = 0; i < 4 * kDepth; ++i) {
-        if (values[i / 4][i % 4] >= bar.At(starts[i / 4])) bits |= 1U << i;
+        if (value(i) >= bar.At(starts[i / 4])) bits |= 1U << i;
       }
-      Append(bits, size, [&](uint32_t slot, uint32_t i) {
-        if (slot < capacity_) candidates[slot] = first + i / 4 * kDepthStride + i % 4;
+      Append(bits, size, [&](int slot, uint32_t i) {
+        const int start = Choose<kDepth>(i / 4, [&](int quad) { return starts[quad]; });
+        const Key key = MakeKey(Choose<4 * kDepth>(i, value), start + i % 4);
+        if (slot < capacity_) candidates[slot] = key;
       });
     };
-    if (listed * kSegment <= 2 * kDepthStride) {
-      row.template ForEachListed<2>(listed, note);
+    // A short list is all latency, so it gets the shorter code.
+    if (listed <= 2 * kSegmentsAbreast) {
+      row.template ForEachListed<2>(listed, collect);
     } else {
-      row.template ForEachListed<8>(listed, note);
+      row.template ForEachListed<4>(listed, collect);
     }
     __syncthreads();
     gathered_ = size;
-    if (Team::size() > 1 && Thread() < Team::size()) {
-      team.Send(Thread(), team.inbox() + Team::rank(), gathered_);
-    }
-    if (gathered_ <= capacity_) ReadCandidates();
     if (Team::size() == 1) return gathered_;
+    if (Thread() < Team::size()) team.Send(Thread(), team.inbox() + Team::rank(), gathered_);
     const uint64_t* counts = team.Receive(Team::size());
     const uint32_t count = Lane() < Team::size() ? counts[Lane()] : 0;
     first_slot_ = WarpSum(Lane() < Team::rank() ? count : 0);
@@ -197,7 +200,6 @@ class Selector {
   // this is that block; the others have nothing left to do.
   __device__ bool Concentrate(int count) {
     if (Team::rank() == 0) {
-      __syncthreads();
       if (Team::size() > 1) team.Receive(count - gathered_);
       return true;
     }
@@ -243,25 +245,6 @@ class Selector {
 
  private:
   __device__ int& NewList() { return scratch.list_sizes[lists_++]; }
-
-  // Turns places in the listed segments into keys, several at once so that the loads overlap.
-  __device__ void ReadCandidates() {
-    constexpr int kAtOnce = 3;
-#pragma unroll 1
-    for (int first = Thread(); first < gathered_; first += kAtOnce * kThreads) {
-      Key keys[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int slot = first + i * kThreads;
-        const int position = row.ListedPosition(slot < gathered_ ? candidates[slot] : 0);
-        keys[i] = MakeKey(row.At(position), position);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kThreads < gathered_) candidates[first + i * kThreads] = keys[i];
-      }
-    }
-  }
 
   // A key that some token of the group reaches. It names the end of the segment with the group's
   // maximum, so that even among equal values, groups rank by position as tokens do.

@@ -9,7 +9,6 @@
 namespace warpline::kernels::sampling {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kBlocksPerMultiprocessor = 3;
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 
@@ -37,6 +36,19 @@ __device__ T WarpPrefix(T value) {
     if (Lane() >= distance) sum += other;
   }
   return sum - value;
+}
+
+// `at(index)` for an index below kCount, a power of two. Registers cannot be indexed, so this
+// chooses among all of them, a bit at a time. For any one thread.
+template <int kCount, int kFirst = 0, typename At>
+__device__ auto Choose(uint32_t index, At at) {
+  if constexpr (kCount == 1) {
+    return at(kFirst);
+  } else {
+    const auto low = Choose<kCount / 2, kFirst>(index, at);
+    const auto high = Choose<kCount / 2, kFirst + kCount / 2>(index, at);
+    return (index & kCount / 2) != 0 ? high : low;
+  }
 }
 
 // Takes a slot of a list for each set bit of `bits`, and calls `write(slot, bit)`. `size` is in
