@@ -1,5 +1,7 @@
 # Turns WARPLINE_CUDA on, and sets the compiler up, when there is a CUDA 13 toolkit.
 
+# Told that the project needs 3.25, CMake 3.25.1 fails on a toolkit that has no nvToolsExt library.
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 13 QUIET)
 option(WARPLINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
 set(WARPLINE_CUDA_ARCHITECTURES "90;100f" CACHE STRING "GPU architectures that get native code")

@@ -92,13 +92,14 @@ def test_bad_rows_are_named_or_skipped(stub):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_masks_biases_and_penalties_match_numpy(stub, shared):
+@pytest.mark.parametrize("vocabulary", [61, 2045])
+def test_masks_biases_and_penalties_match_numpy(stub, shared, vocabulary):
     random = np.random.default_rng(3)
-    rows, vocabulary, lists = 300, 61, 1 if shared else 300
+    rows, lists = 300, 1 if shared else 300
     logits = normal(4, rows, vocabulary, dtype=np.float32)
-    allowed = random.random((lists, 64)) < 0.7
-    biased, prompt, output = random.integers(0, vocabulary, (3, lists, 25))
-    bias = random.integers(-4, 5, (lists, 25)) / 4
+    allowed = random.random((lists, vocabulary + 3)) < 0.7
+    biased, prompt, output = random.integers(0, vocabulary, (3, lists, vocabulary // 2))
+    bias = random.integers(-4, 5, biased.shape) / 4
     want = []
     for row in range(rows):
         i = row % lists

@@ -1,5 +1,8 @@
 """Limits, and callers who take without giving back."""
 
+import os
+import resource
+import socket
 import threading
 
 import grpc
@@ -21,6 +24,7 @@ from raw import (
     normal,
     one_hot,
     pb,
+    pieces,
     put,
     tensor,
 )
@@ -50,9 +54,10 @@ def test_limits_on_one_request_are_named(start_server):
 def test_limits_on_streams_and_connections_are_named(start_server):
     server = start_server("--max-streams", "8", "--max-connections", "2")
     first, second, third = (connect(server) for _ in range(3))
-    streams = [Stream(stub) for stub in [first] * 4 + [second]]
-    for stream in streams:
-        assert stream.ask(sample=one_hot(1)).sample.tokens == [1]
+    streams = []
+    for stub in [first] * 4 + [second]:
+        streams.append(Stream(stub))
+        assert streams[-1].ask(sample=one_hot(1)).sample.tokens == [1]
     with fails(Code.RESOURCE_EXHAUSTED, "--max-streams (8)", "try again"):
         first.Sample(one_hot(1))
     with fails(Code.RESOURCE_EXHAUSTED, "--max-connections (2)", "try again"):
@@ -60,6 +65,46 @@ def test_limits_on_streams_and_connections_are_named(start_server):
     for stream in streams:
         stream.close()
     assert_recovered(server)
+
+
+@pytest.mark.parametrize("limit", ["sockets", "files"])
+def test_the_server_accepts_again_after_a_burst_of_connections(start_server, limit):
+    server = start_server("--max-connections", 5 if limit == "sockets" else 1000)
+    if limit == "files":
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (40, 40))
+    host, port = server.target.split(":")
+    burst = [socket.create_connection((host, port), timeout=30) for _ in range(60)]
+    if limit == "sockets":
+        assert burst[-1].recv(1) == b""
+    else:
+        wait_until(lambda: len(os.listdir(f"/proc/{server.pid}/fd")) >= 39)
+    for one in burst:
+        one.close()
+    assert connect(server).Sample(one_hot(1), timeout=30, wait_for_ready=True).tokens == [1]
+    assert_recovered(server)
+
+
+def test_one_off_operands_share_what_resident_weights_leave(start_server):
+    server = start_server("--max-weights-bytes", "4MiB")
+    stub = connect(server)
+    put(stub, normal(0, 1024, 1024))
+    stream = Stream(stub)
+    refusal = stream.ask(create_temporary=header(normal(0, 1024, 1024)))
+    assert_error(refusal, Code.RESOURCE_EXHAUSTED, "half of what is left of --max-weights-bytes")
+    assert stream.ask(create_temporary=header(normal(0, 512, 1024))).put.tensor.id
+    assert gemm(connect(server), np.float16([[2]]), b=tensor([[3]])) == 6
+    stream.close()
+
+
+def test_a_lone_upload_is_slowed_down_and_not_refused(start_faulty):
+    server = start_faulty("--max-admitted-bytes", "16MiB", "--stall-timeout", "0.2")
+    inject(server, "stall")
+    call = connect(server).PutTensor.future(pieces(normal(0, 4096, 2048)))
+    wait_until(lambda: server.metric("warpline_admitted_bytes") >= 4 * MIB)
+    with pytest.raises(grpc.FutureTimeoutError):
+        call.result(0.5)
+    inject(server, "resume")
+    assert call.result().tensor.shape == [4096, 2048]
 
 
 def test_a_full_store_refuses_evicts_nothing_and_takes_a_repeat(start_server):
@@ -138,9 +183,9 @@ def test_a_caller_who_never_reads_holds_a_share_for_a_time(start_server):
     streams = [Stream(greedy) for _ in range(3)]
     for tag in range(12):
         streams[tag % 3].send(tag, gemm=outer_product(2048))
-    wait_until(lambda: server.metric("warpline_requests_total", operation="gemm") == 12)
+    wait_until(lambda: server.metric("warpline_requests_total", operation="gemm", code="OK") >= 3)
+    assert server.metric("warpline_requests_total", code="RESOURCE_EXHAUSTED") > 0
     assert server.metric("warpline_admitted_bytes") <= 64 * MIB
-    assert server.metric("warpline_busy_lanes") == 0
     assert len(gemm(connect(server), normal(0, 2048, 1), b=tensor(normal(1, 4096, 1)))) == 2048
     wait_until(lambda: server.metric("warpline_admitted_bytes") == 0)
     assert "replies went unread past --stall-timeout" in server.log()

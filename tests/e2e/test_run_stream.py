@@ -66,6 +66,36 @@ def test_timeouts_and_cancels_end_one_request_before_it_reaches_the_device(fault
     assert_recovered(faulty)
 
 
+def test_a_request_larger_than_the_window_can_be_cancelled(faulty):
+    inject(faulty, "stall")
+    stream = Stream(connect(faulty))
+    blocker = connect(faulty).Sample.future(one_hot(0))
+    wait_until(lambda: faulty.metric("warpline_busy_lanes") == 1)
+    stream.send(1, gemm={"a": tensor(normal(0, 10_000, 1)), "b": tensor(normal(1, 4096, 1))})
+    wait_until(lambda: faulty.metric("warpline_admitted_bytes") > 64 * MIB)
+    stream.send(1, cancel={})
+    assert_error(stream.read(), Code.CANCELLED)
+    inject(faulty, "resume")
+    assert blocker.result().tokens == [0] and not stream.close()
+
+
+def test_an_upload_has_not_stalled_while_the_server_is_not_reading(start_faulty):
+    server = start_faulty("--stall-timeout", "0.5")
+    stream = Stream(connect(server))
+    inject(server, "stall")
+    first, data = pieces(normal(0, 2, 2))
+    stream.send(1, put=first)
+    for tag in 2, 3:
+        stream.send(tag, gemm={"a": tensor(normal(0, 5000, 1)), "b": tensor(normal(1, 4096, 1))})
+    stream.send(1, put=data)
+    stream.send(1, put={})
+    waited = Stream(connect(server)).ask(put=first)
+    assert_error(waited, Code.DEADLINE_EXCEEDED, "--stall-timeout")
+    inject(server, "resume")
+    (reply,) = [reply for reply in stream.close() if reply.tag == 1]
+    assert reply.put.tensor.shape == [2, 2]
+
+
 def test_reusing_a_tag_in_flight_ends_the_stream(faulty):
     inject(faulty, "stall")
     stream = Stream(connect(faulty))

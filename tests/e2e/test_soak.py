@@ -92,7 +92,10 @@ class Traffic:
         # A last row of its own gives it an id that no other caller deletes.
         columns = self._rows(draw, 2048)
         weights = put(stub, np.vstack([self._b[columns], normal(draw.getrandbits(63), 1, 512)]))
-        assert gemm(stub, self._a[:3], weights=weights)[:, :-1].tobytes() == self._c[:3, columns].tobytes()
+        assert (
+            gemm(stub, self._a[:3], weights=weights)[:, :-1].tobytes()
+            == self._c[:3, columns].tobytes()
+        )
         stub.DeleteTensor(pb.DeleteTensorRequest(id=weights))
 
     def bad_row(self, stub, draw):

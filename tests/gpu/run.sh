@@ -16,7 +16,7 @@ sanitizer() {
   for tool in memcheck racecheck; do
     check=(compute-sanitizer --tool "$tool" --error-exitcode 1)
     "${check[@]}" build/bin/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingGives*:*EdgesOfTiles/CudaOwn*:*Empty*/CudaOwn*'
-    "${check[@]}" build/bin/sampling_test --gtest_brief=1 --gtest_filter='SAMPLINGFILTER'
+    "${check[@]}" build/bin/sampling_test --gtest_brief=1 --gtest_filter='*EveryPath*'
   done
 }
 

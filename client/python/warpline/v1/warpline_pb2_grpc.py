@@ -73,7 +73,8 @@ class WarplineServiceServicer(object):
 
     def Run(self, request_iterator, context):
         """Carries many tagged requests at once. Replies come as requests finish, in any order, and one
-        request's failure does not end the stream. The server stops reading while the stream holds
+        request's failure does not end the stream; a message that is too large or cannot be parsed
+        does. The server stops reading, cancellations too, while the stream holds
         ServerLimits.stream_window_bytes of requests and unread replies, so read while you write.
         The initial metadata, sent at once, has `warpline-replica`: GetServerInfoResponse.replica.
         """
