@@ -28,13 +28,13 @@ class WeighedValues {
     return std::reduce(masses_.begin(), masses_.end());
   }
 
-  Key Locate(uint64_t mass) const {
+  Located Locate(uint64_t mass) const {
     int32_t block = 0;
     while (mass >= masses_[block]) mass -= masses_[block++];
     for (int32_t i = block * kCpuBlock;; ++i) {
       const Key key = MakeKey(values_[i], i);
       const uint64_t weight = key >= cut_ ? weigher_.Weight(values_[i]) : 0;
-      if (mass < weight) return key;
+      if (mass < weight) return {key, weight};
       mass -= weight;
     }
   }
@@ -85,7 +85,7 @@ int32_t DrawToken(std::span<const float> values, InputKind kind, float max, cons
   const Key floor = Floor(kind, row.temperature, row.min_p).Under(max);
   const auto draw = [&](std::span<const float> from) {
     WeighedValues weighed(from, weigher);
-    return PositionOf(Draw(weighed, floor, row.top_p, FirstWord(row)));
+    return PositionOf(Draw(weighed, floor, row, FirstWord(row)));
   };
   const int32_t k = EffectiveTopK(row);
   if (k == 0) return draw(values);

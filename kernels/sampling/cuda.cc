@@ -48,7 +48,7 @@ class Sampler final : public CudaSampler {
     }
     // The more of a row is read again, the fewer rows may be under way if it is to stay in cache.
     const bool large_k = largest_k > (args.rows > multiprocessors_ ? 128 : 1024);
-    const int most_tiles = whole_rows ? 40 : large_k ? 64 : kMaxTilesPerBlock;
+    const int most_tiles = whole_rows ? 32 : large_k ? 64 : kMaxTilesPerBlock;
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
     const auto should_double = [&](int blocks) {
       if (blocks == kMaxBlocksPerRow || tiles < 8 * blocks) return false;

@@ -60,16 +60,16 @@ class FewTokens {
     return WarpSum(sum_);
   }
 
-  __device__ Key Locate(uint64_t mass) const {
+  __device__ Located Locate(uint64_t mass) const {
     uint64_t offset = mass - WarpPrefix(sum_);
     const int owner = __ffs(__ballot_sync(kAllLanes, offset < sum_)) - 1;
-    Key key = 0;
+    Located own = {};
 #pragma unroll
     for (int i = 0; i < kFewEach; ++i) {
-      if (offset < weights_[i]) key = keys_[i];
+      if (offset < weights_[i]) own = {keys_[i], weights_[i]};
       offset -= weights_[i];
     }
-    return __shfl_sync(kAllLanes, key, owner);
+    return {__shfl_sync(kAllLanes, own.key, owner), __shfl_sync(kAllLanes, own.weight, owner)};
   }
 
  private:
@@ -89,45 +89,56 @@ class TiledTokens {
 
   __device__ uint64_t Weigh(Key cut) {
     cut_ = cut;
-    const int tiles = selector_.row.tiles();
-    const uint64_t* masses = kWholeRow ? WeighRow() : WeighCandidates();
-    std::array<uint64_t, kTilesEach> own;
-    for (int i = 0; i < kTilesEach; ++i) {
-      const int tile = Thread() * kTilesEach + i;
-      const uint64_t word = tile < tiles ? masses[tile] : 0;
-      own[i] = kWholeRow ? word : (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
+    masses_ = kWholeRow ? WeighRow() : WeighCandidates();
+    const int first = Thread() * tiles_each();
+    uint64_t mass = 0;
+#pragma unroll 1
+    for (int tile = first; tile < min(first + tiles_each(), selector_.row.tiles()); ++tile) {
+      mass += MassOf(tile);
     }
-    tiles_.Lay(selector_.scratch.masses, own);
+    tiles_.Lay(selector_.scratch.masses, {mass});
     return tiles_.length();
   }
 
-  __device__ Key Locate(uint64_t mass) const {
+  __device__ Located Locate(uint64_t mass) const {
     RulerScratch<uint64_t>& scratch = selector_.scratch.masses;
-    const Hit<uint64_t> tile = tiles_.Find(scratch, mass);
-    const int start[] = {tile.index * kTile + 4 * Thread()};
+    const Hit<uint64_t> run = tiles_.Find(scratch, mass);
+    int tile = run.index * tiles_each();
+    mass = run.offset;
+    while (tiles_each() > 1 && mass >= MassOf(tile)) mass -= MassOf(tile++);
+
+    const int start[] = {tile * kTile + 4 * Thread()};
     float values[1][4];
     selector_.row.LoadQuads(start, values);
     Key keys[4];
     for (int i = 0; i < 4; ++i) keys[i] = MakeKey(values[0][i], start[0] + i);
     Ruler<uint64_t, 4> tokens;
-    tokens.Lay(scratch, Weights(keys));
-    const int position = tile.index * kTile + tokens.Find(scratch, tile.offset).index;
-    return MakeKey(selector_.row.At(position), position);
+    tokens.Lay(scratch, Weights(keys, values[0]));
+    const Hit<uint64_t> token = tokens.Find(scratch, mass);
+    const int position = tile * kTile + token.index;
+    return {MakeKey(selector_.row.At(position), position), token.amount};
   }
 
  private:
   static_assert(kTile == 4 * kThreads);
-  static constexpr int kTilesEach = (MaxTiles(kMaxVocabulary) + kThreads - 1) / kThreads;
   static constexpr int kLowBits = kWeightBits / 2;
 
+  __device__ int tiles_each() const { return (selector_.row.tiles() + kThreads - 1) / kThreads; }
+
+  __device__ uint64_t MassOf(int tile) const {
+    const uint64_t word = masses_[tile];
+    return kWholeRow ? word : (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
+  }
+
   template <size_t kCount>
-  __device__ std::array<uint64_t, kCount> Weights(const Key (&keys)[kCount]) const {
+  __device__ std::array<uint64_t, kCount> Weights(const Key (&keys)[kCount],
+                                                  const float (&values)[kCount]) const {
     float scaled[kCount];
     // One branch for all, so that their arithmetic overlaps.
     if (weigher_.logits) {
-      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<true>(ValueOf(keys[i]));
+      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<true>(values[i]);
     } else {
-      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<false>(ValueOf(keys[i]));
+      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<false>(values[i]);
     }
     std::array<uint64_t, kCount> weights;
     for (int i = 0; i < kCount; ++i) weights[i] = weigher_.Truncate(scaled[i], keys[i] >= cut_);
@@ -144,9 +155,11 @@ class TiledTokens {
     uint64_t* masses = selector_.team.inbox();
     for (int tile = Thread(); tile < selector_.row.tiles(); tile += kThreads) masses[tile] = 0;
     __syncthreads();
-    selector_.ForEachCandidate(candidates_, [&](const auto& keys) {
-      const auto weights = Weights(keys);
-      for (int i = 0; i < weights.size(); ++i) {
+    selector_.ForEachCandidate(candidates_, [&]<size_t kCount>(const Key(&keys)[kCount]) {
+      float values[kCount];
+      for (int i = 0; i < kCount; ++i) values[i] = ValueOf(keys[i]);
+      const auto weights = Weights(keys, values);
+      for (int i = 0; i < kCount; ++i) {
         // Adding zero to a word of the lane's own is quicker than a branch.
         const int tile = keys[i] >= cut_ ? PositionOf(keys[i]) / kTile : Lane();
         auto* halves = reinterpret_cast<uint32_t*>(masses + tile);
@@ -162,7 +175,8 @@ class TiledTokens {
   const Weigher& weigher_;
   const int candidates_;
   Key cut_;
-  Ruler<uint64_t, kTilesEach> tiles_;
+  const uint64_t* masses_;
+  Ruler<uint64_t, 1> tiles_;  // A thread's amount is that of its tiles_each() tiles.
 };
 
 }  // namespace warpline::kernels::sampling

@@ -54,7 +54,7 @@ __global__ __launch_bounds__(kThreads, kResident) void DrawKernel(const SampleAr
 
   const Weigher weigher(args.kind, selector.max_value(), params.temperature, params.min_p);
   const auto draw = [&](auto& tokens) {
-    finish(selector.row.TokenOf(Draw(tokens, cut, params.top_p, selector.scratch.first_word)));
+    finish(selector.row.TokenOf(Draw(tokens, cut, params, selector.scratch.first_word)));
   };
   if (candidates == 0) {
     if (k > 0) cut = selector.CutRow(cut, k);

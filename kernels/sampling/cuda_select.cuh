@@ -126,7 +126,7 @@ class Selector {
   // the estimate is sure to keep the first k. Beyond, it is closer, and fails one row in 4,000.
   __device__ int GroupsFor(int k) const {
     if (k <= kFew) return k;
-    const float segments = (row.vocabulary() + kSegment - 1) / kSegment;
+    const float segments = row.vocabulary() * (1.0F / kSegment);
     // A group misses all of the first k by a Poisson chance. The margin is 3.5 deviations.
     const float groups = fminf(kGroups, segments);
     const float miss = __expf(-__fdividef(k, k > kLargestKForWholeGroups ? segments : groups));

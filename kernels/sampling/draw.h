@@ -221,27 +221,33 @@ WARPLINE_SHARED uint64_t MulHigh(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
 }
 
+struct Located {
+  Key key;
+  uint64_t weight;
+};
+
 // Draws a token from those at or above `cut`, under top-p, and returns its key. `tokens` has
-//   uint64_t Weigh(Key cut)     the mass of the tokens at or above the cut, and
-//   Key Locate(uint64_t mass)   the first of those, by position, whose running sum exceeds `mass`.
+//   uint64_t Weigh(Key cut)        the mass of the tokens at or above the cut, and
+//   Located Locate(uint64_t mass)  the first of those whose running sum exceeds `mass`.
 //
 // Top-p is by rejection, which needs no sort: the sum that tests a token is also the one from which
 // its replacement is drawn. Every round draws from a set that holds the whole nucleus, so the token
 // that is accepted has exactly the nucleus's distribution.
 template <typename Tokens>
-WARPLINE_SHARED Key Draw(Tokens& tokens, Key cut, float top_p, uint64_t word) {
-  uint64_t limit = 0;
-  for (Key key = 0;; cut = key + 1, word = NextWord(word)) {
+WARPLINE_SHARED Key Draw(Tokens& tokens, Key cut, const RowParams& row, uint64_t word) {
+  uint64_t limit = UINT64_MAX;  // A token is in the nucleus if the mass before it is below this.
+  for (Located token = {};; cut = token.key + 1, word = NextWord(word)) {
     const uint64_t mass = tokens.Weigh(cut);
-    if (key == 0) {
-      // The smallest integer that is not below top_p * mass, and at least 1.
-      const auto p = static_cast<uint64_t>(top_p < 1 ? top_p * 0x1p64F : 0);
+    if (token.key != 0) {
+      if (mass < limit) return token.key;
+    } else if (row.top_p < 1) {
+      // top_p * mass, rounded up, and at least 1.
+      const auto p = static_cast<uint64_t>(row.top_p * 0x1p64F);
       limit = MulHigh(p, mass) + (p * mass != 0 || p == 0 ? 1 : 0);
-    } else if (mass < limit) {
-      return key;
     }
-    key = tokens.Locate(MulHigh(word, mass));
-    if (top_p >= 1) return key;
+    token = tokens.Locate(MulHigh(word, mass));
+    // A heavy token needs no test: it would pass even if all the others ranked before it.
+    if (mass - token.weight < limit) return token.key;
   }
 }
 

@@ -1,6 +1,6 @@
 #include "tests/kernels/sampling/batch.h"
 
-#include <cmath>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -83,6 +83,16 @@ std::vector<int32_t> Outputs::tokens() const {
   tokens.reserve(results.size());
   for (const RowResult& result : results) tokens.push_back(result.token);
   return tokens;
+}
+
+std::vector<int32_t> Outputs::bits_of(size_t row) const {
+  const auto [token, status, logprob] = results[row];
+  std::vector<int32_t> bits = {token, static_cast<int32_t>(status),
+                               std::bit_cast<int32_t>(logprob)};
+  for (const TokenLogprob& entry : top_of(row)) {
+    bits.insert(bits.end(), {entry.token, std::bit_cast<int32_t>(entry.logprob)});
+  }
+  return bits;
 }
 
 #ifdef WARPLINE_CUDA

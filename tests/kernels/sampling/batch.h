@@ -39,6 +39,8 @@ struct Batch {
 
 struct Outputs {
   std::vector<int32_t> tokens() const;
+  // Everything written for a row, for comparing to the bit.
+  std::vector<int32_t> bits_of(size_t row) const;
   std::span<const TokenLogprob> top_of(size_t row) const {
     return std::span(top).subspan(row * kMaxTopLogprobs, kMaxTopLogprobs);
   }

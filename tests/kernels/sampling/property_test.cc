@@ -3,7 +3,6 @@
 
 #include <cfloat>
 #include <cmath>
-#include <cstring>
 
 #include "tests/kernels/sampling/fixture.h"
 #include "tests/kernels/sampling/random_rows.h"
@@ -170,11 +169,7 @@ TEST_P(SamplingProperties, ARowIsTheSameAloneAndInAnyCompany) {
     for (size_t row = 0; row < batch.params.size(); ++row) {
       Batch single = {.kind = kind, .edits = batch.edits, .masks = batch.masks};
       single.Add(batch.row(row), batch.params[row]);
-      const Outputs alone = Sample(single);
-      EXPECT_EQ(std::memcmp(alone.results.data(), &together.results[row], sizeof(RowResult)), 0);
-      EXPECT_EQ(std::memcmp(alone.top.data(), together.top_of(row).data(),
-                            together.top_of(row).size_bytes()),
-                0);
+      EXPECT_EQ(Sample(single).bits_of(0), together.bits_of(row)) << "row " << row;
     }
   }
 }

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "kernels/sampling/cpu.h"
@@ -67,12 +66,8 @@ TEST(SamplingScale, OffsetsPassTwoToThe31OnCpu) {
 
 void ExpectSameBits(const Batch& batch, const Outputs& gpu, const Outputs& cpu) {
   for (size_t row = 0; row < cpu.results.size(); ++row) {
-    SCOPED_TRACE(::testing::Message() << "row " << row << ", k " << batch.params[row].top_k);
-    ASSERT_EQ(gpu.results[row].token, cpu.results[row].token);
-    ASSERT_EQ(std::memcmp(&gpu.results[row], &cpu.results[row], sizeof(RowResult)), 0);
-    ASSERT_EQ(
-        std::memcmp(gpu.top_of(row).data(), cpu.top_of(row).data(), cpu.top_of(row).size_bytes()),
-        0);
+    ASSERT_EQ(gpu.bits_of(row), cpu.bits_of(row))
+        << "row " << row << ", k " << batch.params[row].top_k;
   }
 }
 
