@@ -25,7 +25,7 @@ def require(*programs):
 def run(*command, **options):
     """The output of a command that must succeed."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 
 

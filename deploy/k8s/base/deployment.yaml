@@ -35,8 +35,8 @@ spec:
         - name: server
           image: warpline
           args:
-            # To gRPC, this means IPv6 as well. The brackets below suit either kind of address.
-            - --listen=0.0.0.0:50051
+            - --listen=$(LISTEN)
+            # The brackets suit an IPv4 address too.
             - --admin-listen=[$(POD_IP)]:9090
             - --tls-cert=/etc/warpline/tls/tls.crt
             - --tls-key=/etc/warpline/tls/tls.key
@@ -54,7 +54,8 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            # Variables, so that a patch can change a limit by name.
+            # Variables, so that a patch can change them by name.
+            - {name: LISTEN, value: "[::]:50051"}
             - {name: MAX_MESSAGE_BYTES, value: 256MiB}
             - {name: MAX_RECEIVING, value: "16"}
             - {name: MAX_ADMITTED_BYTES, value: 2GiB}
