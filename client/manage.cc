@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "client/exchange.h"
 #include "client/operations.h"
 #include "tensor/status_macros.h"
@@ -14,6 +15,12 @@ namespace {
 
 // Replicas connect one by one, so a turn with nothing new may have been too early to be complete.
 constexpr size_t kSpareQuestions = 8;
+
+// A target that is written for several replicas also gives them time.
+absl::Duration TimeToConnect(const std::string& target) {
+  const bool several = target.starts_with("dns:") || target.find(',') != std::string::npos;
+  return absl::Milliseconds(several ? 250 : 0);
+}
 
 class Replicas {
  public:
@@ -33,11 +40,14 @@ class Replicas {
     return AskNext<v1::GetServerInfoResponse>("GetServerInfo", v1::GetServerInfoRequest());
   }
 
-  absl::StatusOr<size_t> Count() {
+  absl::StatusOr<size_t> Count(absl::Duration time_to_connect) {
+    const absl::Time connected = absl::Now() + time_to_connect;
     std::set<std::string> seen;
     for (size_t repeats = 0; repeats <= kSpareQuestions + seen.size(); ++repeats) {
       WARPLINE_ASSIGN_OR_RETURN(const auto info, DescribeNext());
-      if (seen.insert(info.replica()).second) repeats = 0;
+      const bool early = absl::Now() < connected;
+      if (seen.insert(info.replica()).second || early) repeats = 0;
+      if (early) call_.Sleep(absl::Milliseconds(10));
     }
     return seen.size();
   }
@@ -52,7 +62,8 @@ absl::Status ForEachReplica(const Session& session, Call& call,
                             absl::FunctionRef<absl::Status(Replicas&)> ask) {
   return session.Retry(call, [&]() -> absl::Status {
     Replicas replicas(session, call);
-    WARPLINE_ASSIGN_OR_RETURN(const size_t count, replicas.Count());
+    WARPLINE_ASSIGN_OR_RETURN(const size_t count,
+                              replicas.Count(TimeToConnect(session.options.target)));
     for (size_t i = 0; i < count; ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
     return absl::OkStatus();
   });

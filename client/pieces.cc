@@ -36,7 +36,7 @@ Pieces::Pieces(const Session& session, int64_t rows, int64_t row_bytes)
     : rows_(rows),
       piece_rows_(PieceRows(session.options, rows, row_bytes)),
       count_(std::max<int64_t>(rows - 1, 0) / piece_rows_ + 1),
-      width_(static_cast<int>(std::min<int64_t>(count_, session.width()))) {}
+      width_(static_cast<int>(std::min<int64_t>(count_, session.options.connections))) {}
 
 void Pieces::Drain(absl::FunctionRef<absl::Status(RowRange)> body) {
   std::unique_lock lock(mutex_);

@@ -20,7 +20,7 @@ class Pieces {
  public:
   Pieces(const Session& session, int64_t rows, int64_t row_bytes);
 
-  // How many threads can be kept busy, the caller's included.
+  // How many pieces to have under way: one for each connection. A second only queues behind it.
   int width() const { return width_; }
 
   // Runs `body` on ranges until there are none left.

@@ -30,7 +30,7 @@ Session::Session(ClientOptions options, std::unique_ptr<Transport> transport)
     : options(std::move(options)),
       transport(std::move(transport)),
       streams(*this->transport, this->options.connections, this->options.max_stream_age),
-      helpers(4 * width()) {}
+      helpers(8 * this->options.connections) {}
 
 absl::Status Session::Retry(Call& call, absl::FunctionRef<absl::Status()> attempt) const {
   WARPLINE_RETURN_IF_ERROR(call.status());

@@ -17,10 +17,6 @@ namespace warpline::client {
 struct Session {
   Session(ClientOptions options, std::unique_ptr<Transport> transport);
 
-  // How many pieces of one call travel at once: with two for each connection, one is on the wire
-  // while the server works on the other.
-  int width() const { return 2 * options.connections; }
-
   // Repeats `attempt`, with back-off, while it fails in a way that may pass.
   absl::Status Retry(Call& call, absl::FunctionRef<absl::Status()> attempt) const;
 

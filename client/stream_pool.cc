@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -97,21 +98,24 @@ void StreamPool::Return(Lease& lease) {
 
 void StreamPool::Renew(Connection& connection, Streams& closing) {
   closing = std::exchange(connection.idle, {});
+  // The first generations are brief, because they may begin before every replica has connected.
+  connection.lifetime = std::min(max_stream_age_, 4 * connection.lifetime);
+  connection.expiry = absl::Now() + connection.lifetime;
   ++connection.generation;
-  connection.expiry = absl::Now() + max_stream_age_;
   connection.replicas_seen.clear();
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.leases == 0; });
 }
 
 std::unique_ptr<Stream> StreamPool::TakeIdle(Connection& connection, const std::string& replica) {
-  Streams& idle = connection.idle;
+  // Newest first, so that a lone caller stays on one stream for each replica.
+  auto idle = std::views::reverse(connection.idle);
   const auto load = [&](const auto& stream) { return replicas_[stream->replica()]; };
   const auto wanted = [&](const auto& stream) { return stream->replica() == replica; };
   const auto found = replica.empty() ? std::ranges::min_element(idle, {}, load)
                                      : std::ranges::find_if(idle, wanted);
   if (found == idle.end()) return nullptr;
   std::unique_ptr<Stream> stream = std::move(*found);
-  idle.erase(found);
+  connection.idle.erase(std::next(found).base());
   return stream;
 }
 

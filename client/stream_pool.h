@@ -64,6 +64,7 @@ class StreamPool {
     Streams idle;
     int leases = 0;
     uint64_t generation = 0;
+    absl::Duration lifetime = absl::Milliseconds(10);
     absl::Time expiry = absl::InfinitePast();
     // Only a new stream can find a replica. So a generation opens one for every lease, until a
     // full turn of round_robin has shown nothing new.

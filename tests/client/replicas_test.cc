@@ -28,6 +28,15 @@ class ReplicasTest : public testing::TestWithParam<int> {
     });
   }
 
+  // The first job may be over before a slow replica has accepted its connections.
+  void RunUntilSpread(const Client& client, const Weights& weights) const {
+    EXPECT_TRUE(Eventually([&] {
+      EXPECT_TRUE(Multiply(client, {.a = a_.view(), .weights = weights}, b_.rows).value() ==
+                  product_);
+      return ReplicasWithWeights() == GetParam();
+    }));
+  }
+
   std::deque<ServerProcess> servers_;
   const Halves a_ = Halves::Random(1200, 64, 1);
   const Halves b_ = Halves::Random(200, 64, 2);
@@ -36,11 +45,10 @@ class ReplicasTest : public testing::TestWithParam<int> {
   std::atomic<int64_t> rows_read_ = 0;
 };
 
-TEST_P(ReplicasTest, OneJobSpreadsAndEachReplicaGetsTheWeightsOnce) {
+TEST_P(ReplicasTest, WorkSpreadsAndEachReplicaGetsTheWeightsOnce) {
   const Client client = ConnectToAll({.piece_bytes = 4096});
   const Weights weights = client.Put(b_.reader(rows_read_)).value();
-  EXPECT_TRUE(Multiply(client, {.a = a_.view(), .weights = weights}, b_.rows).value() == product_);
-  EXPECT_EQ(ReplicasWithWeights(), GetParam());
+  RunUntilSpread(client, weights);
   EXPECT_EQ(rows_read_, GetParam() * b_.rows);
 
   EXPECT_EQ(client.List().value().size(), 1);
@@ -53,10 +61,8 @@ TEST_P(ReplicasTest, AOneOffOperandGoesToEachReplicaOnceAndStaysOnNone) {
   EXPECT_TRUE(Multiply(client, {.a = a_.view(), .b = b_.view()}, b_.rows).value() == product_);
   EXPECT_TRUE(Eventually([&] { return ReplicasWithWeights() == 0; }));
 
-  GemmArgs args{.a = a_.view(), .weights = client.Temporary(b_.reader(rows_read_)).value()};
-  EXPECT_TRUE(Multiply(client, args, b_.rows).value() == product_);
+  RunUntilSpread(client, client.Temporary(b_.reader(rows_read_)).value());
   EXPECT_EQ(rows_read_, GetParam() * b_.rows);
-  args.weights = {};
   EXPECT_TRUE(Eventually([&] { return ReplicasWithWeights() == 0; }));
 }
 

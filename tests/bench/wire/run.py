@@ -92,12 +92,13 @@ class Suite:
         }
 
     def other_jobs(self) -> Results:
-        return {
-            "GEMM, M = 972": self.bench(self.ours, replace(self.gemm, rows=972))(),
-            "GEMM 5120 x 2048, M = 1": self.bench(self.ours, self.qkv)(),
-            "GEMM 5120 x 2048, M = 952": self.bench(self.ours, replace(self.qkv, rows=952))(),
-            "Hidden state to token": self.bench(self.ours, self.head)(),
+        jobs = {
+            "GEMM, M = 972": replace(self.gemm, rows=972),
+            "GEMM 5120 x 2048, M = 1": self.qkv,
+            "GEMM 5120 x 2048, M = 952": replace(self.qkv, rows=952),
+            "Hidden state to token": self.head,
         }
+        return self.interleave({name: self.bench(self.ours, job) for name, job in jobs.items()})
 
     def merging(self) -> Results:
         servers = {"on": self.ours, "off": self.unmerged}
