@@ -37,6 +37,7 @@ function(warpline_program name)
   add_executable(${name} ${ARG_SOURCES})
   if(NOT WARPLINE_SANITIZE)
     find_package(mimalloc REQUIRED)
+    target_sources(${name} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/allocator.cc)
     target_link_libraries(${name} PRIVATE
       "-Wl,--push-state,--no-as-needed,$<TARGET_FILE:mimalloc>,--pop-state")
   endif()
