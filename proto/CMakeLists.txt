@@ -19,6 +19,7 @@ endfunction()
 
 warpline_proto_library(proto warpline/v1/warpline)
 if(WARPLINE_SERVER)
+  warpline_proto_library(health grpc/health/v1/health)
   warpline_proto_library(inference inference/inference)
 endif()
 warpline_library(codec SOURCES codec.cc

@@ -32,13 +32,14 @@ warpline_library(observe
   PRIVATE PkgConfig::microhttpd nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
 
 warpline_library(rpc
-  SOURCES rpc/address.cc rpc/dispatcher.cc rpc/grpc_call.cc rpc/listener.cc rpc/native_protocol.cc
-          rpc/native_service.cc rpc/receive_gate.cc rpc/services.cc rpc/session.cc
+  SOURCES rpc/acceptor.cc rpc/address.cc rpc/dispatcher.cc rpc/grpc_call.cc rpc/health.cc rpc/listener.cc
+          rpc/native_protocol.cc rpc/native_service.cc rpc/receive_gate.cc rpc/services.cc
+          rpc/session.cc rpc/spare_pollers.cc
           rpc/inference/inputs.cc rpc/inference/models.cc rpc/inference/protocol.cc
           rpc/inference/service.cc
   PUBLIC warpline_ops warpline_observe
   PRIVATE warpline_backend warpline_grpc_bridge warpline_proto_grpc warpline_inference_grpc
-          gRPC::grpc++_reflection OpenSSL::SSL)
+          warpline_health_grpc gRPC::grpc++_reflection OpenSSL::SSL)
 
 warpline_library(server SOURCES flags.cc server.cc
   PUBLIC warpline_backend

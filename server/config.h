@@ -26,7 +26,7 @@ struct Config {
 
   std::string backend = "auto";
   std::vector<int> devices = {0};
-  int lanes = 4;
+  int lanes = 8;
   int rpc_threads = 0;
   bool no_merge = false;
   bool no_cublas = false;

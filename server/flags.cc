@@ -93,7 +93,7 @@ void AddComputeFlags(CLI::App& app, Config& config) {
   app.add_option("--lanes", config.lanes, "Launches under way on each device")
       ->check(CLI::Range(1, 64).description(""));
   app.add_option("--rpc-threads", config.rpc_threads,
-                 "Threads for gRPC; 0 is half the cores, 2 to 16")
+                 "Threads for gRPC; 0 is one for each core, 2 to 16")
       ->check(CLI::Range(0, 256).description(""));
   app.add_flag("--no-merge", config.no_merge, "Give every request launches of its own");
   app.add_flag("--no-cublas", config.no_cublas, "Run every GEMM on Warpline's own kernel");

@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -112,10 +113,13 @@ class Server {
     WARPLINE_ASSIGN_OR_RETURN(store_, OpenStore(*backend_, config_.limits.max_weights_bytes));
     catalog_ = std::make_unique<Catalog>(*store_);
     metrics_ = std::make_unique<Metrics>(streams->size());
+    const bool cpu = backend_->name() == "cpu";
     const EngineOptions options{
         .merge = !config_.no_merge,
+        // A fraction of a second on one core, so that cancels and --lane-timeout mean something.
+        .launch_work = cpu ? int64_t{1} << 33 : INT64_MAX,
         // On the CPU, a polling lane would take a core from the kernels.
-        .spin = std::chrono::milliseconds(backend_->name() == "cpu" ? 0 : 1),
+        .spin = std::chrono::milliseconds(cpu ? 0 : 1),
         .lane_timeout = std::chrono::duration_cast<Clock::duration>(config_.lane_timeout),
         .on_launch = [this](int device, int64_t rows) { metrics_->CountLaunch(device, rows); },
         .on_fatal =
@@ -138,7 +142,10 @@ class Server {
         address.socket, {{"/healthz", [=, this] { return probe(!failed_); }},
                          {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
                          {"/metrics", [this] { return Page{true, metrics_->Render(Gauges())}; }}});
-    if (admin_ == nullptr) return CannotListen("--admin-listen", address);
+    if (admin_ == nullptr) {
+      return absl::UnavailableError(absl::StrCat("--admin-listen: cannot listen on ",
+                                                 address.Text(), "; is it already in use?"));
+    }
     std::printf("admin on %s\n", address.Text(admin_->port()).c_str());
     return absl::OkStatus();
   }
@@ -189,6 +196,11 @@ int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware) 
   // Debian's Abseil checks the order of every lock that gRPC takes, unless told not to.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   std::signal(SIGPIPE, SIG_IGN);
+  // The usual soft limit of 1,024 files is below --max-connections.
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGTERM);

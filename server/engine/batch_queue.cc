@@ -5,10 +5,10 @@
 namespace warpline::server {
 namespace {
 
-int64_t RowsThatFit(const RowBytes& row, const RowBytes& room) {
+int64_t RowsThatFit(const RowCost& row, const RowCost& room) {
   const auto fit = [](int64_t each, int64_t all) { return each == 0 ? INT64_MAX : all / each; };
   return std::max<int64_t>(0, std::min({fit(row.input, room.input), fit(row.output, room.output),
-                                        fit(row.scratch, room.scratch)}));
+                                        fit(row.scratch, room.scratch), fit(row.work, room.work)}));
 }
 
 }  // namespace
@@ -68,11 +68,11 @@ std::vector<std::shared_ptr<Job>> BatchQueue::RemoveIf(
 }
 
 BatchQueue::GroupKey BatchQueue::KeyOf(const Job& job) {
-  return {job.key_, job.rows_ * (job.row_bytes_.input + job.row_bytes_.output) > kBulkBytes};
+  return {job.key_, job.rows_ * (job.row_cost_.input + job.row_cost_.output) > kBulkBytes};
 }
 
 int64_t BatchQueue::BytesLeft(const Job& job) {
-  return (job.rows_ - job.next_row_) * (job.row_bytes_.input + job.row_bytes_.output);
+  return (job.rows_ - job.next_row_) * (job.row_cost_.input + job.row_cost_.output);
 }
 
 BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device) {
@@ -95,7 +95,7 @@ BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device) {
 Batch BatchQueue::Fill(Group& group, Clock::time_point now,
                        std::vector<std::shared_ptr<Job>>& expired) {
   Batch batch;
-  RowBytes room{kLaunchBytes, kLaunchBytes, Buffers::kScratchBytes};
+  RowCost room{kLaunchBytes, kLaunchBytes, Buffers::kScratchBytes, options_.launch_work};
   while (!group.waiting.empty() && (options_.merge || batch.pieces.empty())) {
     Job& job = *group.waiting.begin()->second;
     if (job.deadline_ <= now) {
@@ -103,7 +103,7 @@ Batch BatchQueue::Fill(Group& group, Clock::time_point now,
       continue;
     }
     const int64_t left = job.rows_ - job.next_row_;
-    const int64_t fit = RowsThatFit(job.row_bytes_, room);
+    const int64_t fit = RowsThatFit(job.row_cost_, room);
     // Only the first job is ever cut, so a job that fits one launch gets exactly one.
     if (!batch.pieces.empty() && fit < left) break;
     const int64_t rows = std::min(left, std::max<int64_t>(fit, 1));
@@ -114,9 +114,10 @@ Batch BatchQueue::Fill(Group& group, Clock::time_point now,
       Push(batch.pieces.back().job);
       break;
     }
-    room.input -= rows * job.row_bytes_.input;
-    room.output -= rows * job.row_bytes_.output;
-    room.scratch -= rows * job.row_bytes_.scratch;
+    room.input -= rows * job.row_cost_.input;
+    room.output -= rows * job.row_cost_.output;
+    room.scratch -= rows * job.row_cost_.scratch;
+    room.work -= rows * job.row_cost_.work;
   }
   return batch;
 }

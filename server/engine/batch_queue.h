@@ -17,6 +17,7 @@ struct QueueOptions {
   int devices = 1;
   int lanes = 1;  // On each device.
   bool merge = true;
+  int64_t launch_work = INT64_MAX;
 };
 
 // Jobs waiting for a lane, grouped by what can share a launch. Not thread-safe.

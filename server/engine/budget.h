@@ -22,7 +22,8 @@ class Budget {
   Budget(int64_t total, std::string flag, std::string unit);
 
   // RESOURCE_EXHAUSTED when there is no room, ending in "try again" if there ever could be.
-  absl::StatusOr<Lease> Take(const std::string& connection, int64_t amount);
+  // `withheld` is a part of the total that is not there to be shared.
+  absl::StatusOr<Lease> Take(const std::string& connection, int64_t amount, int64_t withheld = 0);
 
   // The most that one Take can get.
   int64_t largest() const { return total_ / 2; }

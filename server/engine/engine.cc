@@ -36,9 +36,10 @@ struct Engine::Lane {
   std::unique_ptr<Stream> stream;
   std::thread thread;
   std::condition_variable wake;
-  std::atomic<bool> has_batch = false;
+  std::atomic<bool> called = false;  // The batch is for the lane's own thread.
   // The rest changes under the engine's lock. The lane may use `batch` without it while
   // `has_batch` is set; others then read only which jobs are in it.
+  bool has_batch = false;
   Batch batch;
   Clock::time_point started;
 };
@@ -65,7 +66,7 @@ class Engine::Completions {
 Engine::Engine(std::vector<std::vector<std::unique_ptr<Stream>>> streams, EngineOptions options)
     : options_(std::move(options)),
       queue_({static_cast<int>(streams.size()), static_cast<int>(streams.front().size()),
-              options_.merge}),
+              options_.merge, options_.launch_work}),
       busy_(streams.size()) {
   const Lock lock(mutex_);
   for (size_t device = 0; device < streams.size(); ++device) {
@@ -127,30 +128,45 @@ EngineStats Engine::stats() const {
   return stats;
 }
 
+void Engine::RunAndAssist(absl::FunctionRef<void()> body) {
+  if (options_.spin == Clock::duration{}) return body();
+  Lock lock(mutex_);
+  assistant_ = std::this_thread::get_id();
+  lock.unlock();
+  body();
+  lock.lock();
+  assistant_ = {};
+  Lane* lane = std::exchange(assisted_, nullptr);
+  lock.unlock();
+  if (lane != nullptr) RunBatch(*lane);
+}
+
 void Engine::Work(Lane& lane) {
-  while (AwaitBatch(lane)) {
-    const absl::StatusOr<Clock::duration> kernel_time = Launch(*lane.stream, lane.batch, options_);
-    lane.stream->Mark("reply");
-    {
-      Batch finished;  // Outlives the lock, since it may hold the last reference to a payload.
-      Settle(lane, finished, kernel_time);
-    }
-    lane.stream->Mark(nullptr);
-    Completions completions;
-    const Lock lock(mutex_);
-    idle_.push_back(&lane);
-    spinner_ = &lane;
-    Dispatch(completions);
+  while (AwaitBatch(lane)) RunBatch(lane);
+}
+
+void Engine::RunBatch(Lane& lane) {
+  const absl::StatusOr<Clock::duration> kernel_time = Launch(*lane.stream, lane.batch, options_);
+  lane.stream->Mark("reply");
+  {
+    Batch finished;  // Outlives the lock, since it may hold the last reference to a payload.
+    Settle(lane, finished, kernel_time);
   }
+  lane.stream->Mark(nullptr);
+  Completions completions;
+  const Lock lock(mutex_);
+  idle_.push_back(&lane);
+  spinner_ = &lane;
+  Dispatch(completions);
 }
 
 bool Engine::AwaitBatch(Lane& lane) {
   const Clock::time_point until = Clock::now() + options_.spin;
-  while (!lane.has_batch && spinner_ == &lane && Clock::now() < until) std::this_thread::yield();
-  if (lane.has_batch) return true;
+  while (!lane.called && spinner_ == &lane && Clock::now() < until) std::this_thread::yield();
+  if (lane.called.exchange(false)) return true;
   Lock lock(mutex_);
-  while (!lane.has_batch && !stopping_) lane.wake.wait(lock);
-  return lane.has_batch;
+  while (!lane.called && !stopping_) lane.wake.wait(lock);
+  return lane.called.exchange(false);
 }
 
 // The lane is not idle yet when this returns: it first runs the callbacks, and meanwhile another
@@ -215,7 +231,12 @@ void Engine::Dispatch(Completions& completions) {
     lane->batch = *std::move(batch);
     lane->started = now;
     lane->has_batch = true;
-    lane->wake.notify_one();
+    if (assistant_ == std::this_thread::get_id() && assisted_ == nullptr && queue_.jobs() == 0) {
+      assisted_ = lane;
+    } else {
+      lane->called = true;
+      lane->wake.notify_one();
+    }
   }
   for (const auto& job : expired) Stop(job, Expired(), completions);
 }

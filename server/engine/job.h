@@ -27,11 +27,12 @@ struct BatchKey {
   auto operator<=>(const BatchKey&) const = default;
 };
 
-// The most that one row needs of each of a lane's buffers.
-struct RowBytes {
+// The most that one row needs: bytes of each of a lane's buffers, and multiply-adds.
+struct RowCost {
   int64_t input = 0;
   int64_t output = 0;
   int64_t scratch = 0;
+  int64_t work = 0;
 };
 
 struct Timing {
@@ -63,8 +64,8 @@ class Job {
  public:
   using Done = std::function<void(absl::Status, const Timing&)>;
 
-  Job(const BatchKey& key, int64_t rows, const RowBytes& row_bytes)
-      : key_(key), rows_(rows), row_bytes_(row_bytes) {}
+  Job(const BatchKey& key, int64_t rows, const RowCost& row_cost)
+      : key_(key), rows_(rows), row_cost_(row_cost) {}
   virtual ~Job() = default;
 
   int64_t rows() const { return rows_; }
@@ -80,7 +81,7 @@ class Job {
 
   const BatchKey key_;
   const int64_t rows_;
-  const RowBytes row_bytes_;
+  const RowCost row_cost_;
 
   // The engine's lock guards the rest.
   Done done_;  // Null once called.

@@ -14,13 +14,13 @@ absl::StatusOr<std::shared_ptr<const Weights>> WeightStore::Reserve(const Matrix
                                                                     Arena::End end) {
   const std::optional<int64_t> offset = arena_.Allocate(matrix.bytes(), end);
   if (!offset) {
-    const Lock lock(mutex_);
-    const int64_t passing = used() - published_bytes_;
-    const bool may_clear = passing > 0 && published_bytes_ + matrix.bytes() <= capacity_;
+    const int64_t resident = published_bytes_;
+    const int64_t passing = used() - resident;
+    const bool may_clear = passing > 0 && resident + matrix.bytes() <= capacity_;
     return absl::ResourceExhaustedError(absl::StrCat(
         "the store has no free run of ", matrix.bytes(), " bytes: of --max-weights-bytes (",
-        capacity_, "), resident weights take ", published_bytes_, " and calls in progress ",
-        passing, may_clear ? "; try again" : "; delete some weights"));
+        capacity_, "), resident weights take ", resident, " and calls in progress ", passing,
+        may_clear ? "; try again" : "; delete some weights"));
   }
   auto* weights = new Weights{matrix};
   for (const auto& memory : memory_) weights->data.push_back(memory.get() + *offset);

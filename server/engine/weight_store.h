@@ -1,6 +1,7 @@
 #ifndef WARPLINE_SERVER_ENGINE_WEIGHT_STORE_H_
 #define WARPLINE_SERVER_ENGINE_WEIGHT_STORE_H_
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -57,6 +58,7 @@ class WeightStore {
 
   int64_t capacity() const { return capacity_; }
   int64_t used() const { return arena_.used(); }
+  int64_t published_bytes() const { return published_bytes_; }
 
  private:
   const std::vector<std::shared_ptr<std::byte>> memory_;
@@ -65,7 +67,7 @@ class WeightStore {
   mutable Mutex mutex_;
   std::map<std::string, StoredWeights> by_id_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::string> id_by_name_ ABSL_GUARDED_BY(mutex_);
-  int64_t published_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<int64_t> published_bytes_ = 0;
 };
 
 }  // namespace warpline::server

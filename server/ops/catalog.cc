@@ -63,9 +63,11 @@ Catalog::Catalog(WeightStore& store)
 
 absl::StatusOr<Room> Catalog::Reserve(const std::string& connection, const Matrix& matrix,
                                       Arena::End end) {
+  // Lasting weights may fill the store. One-off operands share what those leave.
+  const int64_t withheld = end == Arena::End::kHigh ? store_.published_bytes() : 0;
   Room room;
-  WARPLINE_ASSIGN_OR_RETURN(room.share,
-                            unpublished_.Take(connection, Arena::Footprint(matrix.bytes())));
+  WARPLINE_ASSIGN_OR_RETURN(
+      room.share, unpublished_.Take(connection, Arena::Footprint(matrix.bytes()), withheld));
   WARPLINE_ASSIGN_OR_RETURN(room.weights, store_.Reserve(matrix, end));
   return room;
 }

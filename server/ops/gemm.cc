@@ -24,7 +24,9 @@ class GemmJob : public Job {
  public:
   GemmJob(Operand a, Room b, const Matrix& c, std::function<void(Reply)> emit)
       : Job({"gemm", b.weights.get(), {static_cast<int64_t>(c.dtype)}}, a.rows,
-            {.input = b.weights->row_bytes(), .output = c.row_bytes()}),
+            {.input = b.weights->row_bytes(),
+             .output = c.row_bytes(),
+             .work = c.columns * b.weights->columns}),
         a_(std::move(a)),
         b_(std::move(b)),
         c_(c),

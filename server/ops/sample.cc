@@ -50,7 +50,7 @@ class SampleJob : public Job {
              source.head.get(),
              {static_cast<int64_t>(source.kind), static_cast<int64_t>(source.staged_dtype()),
               source.input.columns}},
-            source.input.rows, BytesPerRow(source, options)),
+            source.input.rows, CostPerRow(source, options)),
         source_(std::move(source)),
         options_(std::move(options)),
         skip_bad_rows_(request.skip_bad_rows()),
@@ -133,13 +133,14 @@ class SampleJob : public Job {
 
   static SampleJob& Of(const Piece& piece) { return static_cast<SampleJob&>(*piece.job); }
 
-  static RowBytes BytesPerRow(const Source& source, const SampleOptions& options) {
+  static RowCost CostPerRow(const Source& source, const SampleOptions& options) {
     return {.input = static_cast<int64_t>(source.staged_row_bytes() + sizeof(RowParams) +
                                           options.mask_words() * sizeof(uint32_t) +
                                           options.max_edits() * sizeof(TokenEdit)),
             // Any other job in the launch may widen every row's list to the most.
             .output = sizeof(RowResult) + kernels::kMaxTopLogprobs * sizeof(TokenLogprob),
-            .scratch = source.logits_row_bytes()};
+            .scratch = source.logits_row_bytes(),
+            .work = source.head ? source.head->rows * source.head->columns : 0};
   }
 
   Layout LayOut(const Batch& batch) const {

@@ -1,8 +1,10 @@
 #include "server/ops/sample_options.h"
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "server/ops/random.h"
 #include "tensor/status_macros.h"
@@ -139,9 +141,24 @@ class Checker {
   const int64_t vocabulary_;
 };
 
-// Sorts edits by token and folds those of one token together. Sorted runs make this quick.
+// Stable. A long context sorts much faster by digits than by comparing.
+void SortByToken(std::vector<TokenEdit>& edits) {
+  constexpr int kDigitBits = 10;
+  constexpr int kDigits = 1 << kDigitBits;
+  static_assert(kernels::kMaxVocabulary <= kDigits * kDigits);
+  if (edits.size() < 128) return void(std::ranges::stable_sort(edits, {}, &TokenEdit::token));
+  std::vector<TokenEdit> sorted(edits.size());
+  for (const int shift : {0, kDigitBits}) {
+    std::array<int32_t, kDigits> next = {};
+    for (const TokenEdit& edit : edits) ++next[(edit.token >> shift) % kDigits];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    for (const TokenEdit& edit : edits) sorted[next[(edit.token >> shift) % kDigits]++] = edit;
+    edits.swap(sorted);
+  }
+}
+
+// Folds the edits of each token into one. They are sorted by token.
 void Fold(std::vector<TokenEdit>& edits) {
-  std::ranges::stable_sort(edits, {}, &TokenEdit::token);
   size_t kept = 0;
   for (const TokenEdit& edit : edits) {
     if (kept == 0 || edits[kept - 1].token != edit.token) {
@@ -163,6 +180,7 @@ std::vector<std::vector<TokenEdit>> ToEdits(const RepeatedPtrField<List>& lists,
   for (const List& list : lists) {
     std::vector<TokenEdit>& edits = all.emplace_back(list.tokens_size());
     for (int i = 0; i < list.tokens_size(); ++i) edits[i] = edit(list, i);
+    SortByToken(edits);
     Fold(edits);
   }
   return all;
@@ -230,9 +248,10 @@ int32_t SampleOptions::WriteEdits(int64_t row, TokenEdit* out) const {
   Edits edits;
   for (const auto& lists : sources_) {
     const Edits& list = ForRow(lists, row);
-    edits.insert(edits.end(), list.begin(), list.end());
+    const auto added = edits.insert(edits.end(), list.begin(), list.end());
+    std::ranges::inplace_merge(edits, added, {}, &TokenEdit::token);
   }
-  if (sources_.size() > 1) Fold(edits);
+  Fold(edits);
   std::ranges::copy(edits, out);
   return static_cast<int32_t>(edits.size());
 }

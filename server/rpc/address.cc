@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <memory>
@@ -13,20 +12,6 @@
 #include "absl/strings/strip.h"
 
 namespace warpline::server {
-namespace {
-
-bool InUse(absl::string_view path) {
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
-  const bool answered =
-      connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0 ||
-      errno == EAGAIN;
-  close(probe);
-  return answered;
-}
-
-}  // namespace
 
 std::string Address::Text(int bound_port) const {
   return port < 0 ? host : absl::StrCat(host, ":", bound_port);
@@ -35,9 +20,15 @@ std::string Address::Text(int bound_port) const {
 absl::StatusOr<Address> ResolveAddress(const std::string& flag, const std::string& text) {
   if (absl::string_view path = text; absl::ConsumePrefix(&path, "unix:")) {
     absl::ConsumePrefix(&path, "//");
-    if (InUse(path))
-      return absl::UnavailableError(absl::StrCat(flag, ": ", text, " is already in use"));
-    return Address{.host = absl::StrCat("unix:", path), .local = true};
+    Address address{.host = absl::StrCat("unix:", path), .local = true};
+    auto& socket = reinterpret_cast<sockaddr_un&>(address.socket);
+    if (path.empty() || path.size() >= sizeof(socket.sun_path)) {
+      return absl::InvalidArgumentError(absl::StrCat(flag, ": a socket's path must have 1 to ",
+                                                     sizeof(socket.sun_path) - 1, " bytes"));
+    }
+    socket.sun_family = AF_UNIX;
+    path.copy(socket.sun_path, path.size());
+    return address;
   }
   Address address;
   const size_t colon = text.rfind(':');
@@ -65,11 +56,6 @@ absl::StatusOr<Address> ResolveAddress(const std::string& flag, const std::strin
   address.host = chosen->ai_family == AF_INET ? numeric : absl::StrCat("[", numeric, "]");
   address.local = address.host.starts_with("127.") || address.host == "[::1]";
   return address;
-}
-
-absl::Status CannotListen(const std::string& flag, const Address& address) {
-  return absl::UnavailableError(
-      absl::StrCat(flag, ": cannot listen on ", address.Text(), "; is it already in use?"));
 }
 
 }  // namespace warpline::server

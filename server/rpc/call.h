@@ -38,12 +38,13 @@ class Call : public std::enable_shared_from_this<Call> {
 
     virtual void OnMessage(const absl::Cord& message) = 0;
     virtual void OnEndOfInput() = 0;
-    // The call is over, perhaps early. Nothing more can be sent.
-    virtual void OnClosed() = 0;
+    // The call is over, and nothing more can be sent. When it is cut short, the end of input may
+    // come first.
+    virtual void OnClosed(bool cut_short) = 0;
     // The server is stopping.
     virtual void OnDrain() = 0;
-    // Now and then, for timeouts.
-    virtual void OnTick(Clock::time_point now) = 0;
+    // Now and then, for timeouts. Unless it is `reading`, the caller is not to blame for silence.
+    virtual void OnTick(Clock::time_point now, bool reading) = 0;
   };
 
   virtual ~Call() = default;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "server/engine/quote.h"
+#include "server/rpc/health.h"
 #include "server/rpc/protocol.h"
 #include "server/rpc/session.h"
 #include "tensor/status_macros.h"
@@ -35,17 +36,21 @@ Dispatcher::~Dispatcher() {
   }
   queue_->Shutdown();
   for (std::thread& thread : threads_) thread.join();
-  Poll();
+  Poll(/*spare=*/false);
 }
 
 void Dispatcher::Start(int threads) {
   for (int i = 0; i < kAcceptors; ++i) Accept();
-  for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Poll(); });
+  for (int i = 0; i < threads; ++i) threads_.emplace_back([this, i] { Poll(/*spare=*/i > 0); });
   threads_.emplace_back([this] { TickUntilStopped(); });
 }
 
 void Dispatcher::Drain() {
   for (const auto& call : Calls()) call->Drain();
+}
+
+void Dispatcher::Tick() {
+  for (const auto& call : Calls()) call->Tick();
 }
 
 int64_t Dispatcher::connections() const {
@@ -58,12 +63,13 @@ void Dispatcher::Accept() {
   {
     const Lock lock(mutex_);
     const auto entry = calls_.emplace(calls_.end());
-    call.reset(new GrpcCall(services_.limits, gate_, services_.log), [this, entry](GrpcCall* gone) {
-      delete gone;
-      const Lock relock(mutex_);
-      calls_.erase(entry);
-      if (calls_.empty()) changed_.notify_all();
-    });
+    call.reset(new GrpcCall(services_.limits, gate_, spare_pollers_, services_.log),
+               [this, entry](GrpcCall* gone) {
+                 delete gone;
+                 const Lock relock(mutex_);
+                 calls_.erase(entry);
+                 if (calls_.empty()) changed_.notify_all();
+               });
     *entry = call;
   }
   call->Accept(generic_, *queue_, [this, call](bool ok) {
@@ -74,6 +80,10 @@ void Dispatcher::Accept() {
 }
 
 void Dispatcher::OnArrival(GrpcCall& call) {
+  // No limit applies: a busy server is still a healthy one.
+  if (auto health = HealthHandler(call.method(), services_, call)) {
+    return call.Start(std::move(health), nullptr);
+  }
   const Call::Info& info = call.info();
   std::unique_ptr<Protocol> protocol = NativeProtocol(call.method());
   if (protocol == nullptr) protocol = InferenceProtocol(call.method(), services_.catalog.store());
@@ -112,12 +122,15 @@ std::vector<std::shared_ptr<GrpcCall>> Dispatcher::Calls() const {
   return alive;
 }
 
-void Dispatcher::Poll() {
+void Dispatcher::Poll(bool spare) {
   void* tag = nullptr;
   bool ok = false;
   while (queue_->Next(&tag, &ok)) {
-    const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
-    (*completion)(ok);
+    const auto complete = [&] {
+      (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
+    };
+    !spare&& spare_pollers_.resting() ? services_.engine.RunAndAssist(complete) : complete();
+    if (spare) spare_pollers_.RestWhileUnneeded();
   }
 }
 
@@ -130,7 +143,7 @@ void Dispatcher::TickUntilStopped() {
       if (!stopping_) changed_.wait_for(lock, period);
       if (stopping_) return;
     }
-    for (const auto& call : Calls()) call->Tick();
+    Tick();
   }
 }
 

@@ -33,6 +33,9 @@ class Dispatcher {
   // Tells every call that the server is stopping.
   void Drain();
 
+  // Lets every call look at the time and at the server's health, as happens each second anyway.
+  void Tick();
+
   int64_t connections() const;
   int64_t streams() const { return streams_.used(); }
 
@@ -41,13 +44,14 @@ class Dispatcher {
   void OnArrival(GrpcCall& call);
   absl::StatusOr<std::shared_ptr<const void>> Admit(const std::string& connection);
   std::vector<std::shared_ptr<GrpcCall>> Calls() const;
-  void Poll();
+  void Poll(bool spare);
   void TickUntilStopped();
 
   Services& services_;
   grpc::AsyncGenericService generic_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   ReceiveGate gate_;
+  SparePollers spare_pollers_;
   Budget streams_;
 
   mutable Mutex mutex_;

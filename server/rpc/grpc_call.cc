@@ -19,8 +19,9 @@ Call::Info DescribeCall(const grpc::ServerContext& context) {
   return info;
 }
 
-GrpcCall::GrpcCall(const Limits& limits, ReceiveGate& gate, const Log& log)
-    : limits_(limits), gate_(gate), log_(log) {}
+GrpcCall::GrpcCall(const Limits& limits, ReceiveGate& gate, SparePollers& spare_pollers,
+                   const Log& log)
+    : limits_(limits), gate_(gate), spare_pollers_(spare_pollers), log_(log) {}
 
 void GrpcCall::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
                       Completion arrived) {
@@ -68,6 +69,8 @@ void GrpcCall::Post(std::function<void()> task) {
 }
 
 Call::Hold GrpcCall::Charge(int64_t bytes, std::shared_ptr<const void> also) {
+  // However large, one request leaves the window open for its own cancellation.
+  bytes = std::min(bytes, limits_.stream_window_bytes() * 3 / 4);
   held_bytes_ += bytes;
   return {this, [this, bytes, also = std::move(also)](const void*) { held_bytes_ -= bytes; }};
 }
@@ -98,7 +101,7 @@ void GrpcCall::ReadIfWanted() {
   if (handler_ == nullptr || input_over_ || reading_since_) return;
   if (handler_->streams_input()) {
     // A stream's next read may wait for minutes, so it takes no slot at the gate.
-    if (held_bytes_ < kStreamWindowBytes) Read();
+    if (held_bytes_ < limits_.stream_window_bytes()) Read();
   } else if (ticket_ == nullptr) {
     ticket_ = gate_.Enter(info_.connection, [this, weak = weak_from_this()] {
       if (const auto alive = weak.lock()) Post([this] { Read(); });
@@ -136,6 +139,7 @@ void GrpcCall::WriteIfWanted() {
 void GrpcCall::OnRead(bool ok) {
   reading_since_.reset();
   last_active_ = Clock::now();
+  spare_pollers_.NoteMessage(this, /*alone=*/held_bytes_ == 0);
   const absl::Cord message = ToCord(incoming_);
   incoming_.Clear();
   if (!input_over_) {
@@ -157,7 +161,7 @@ void GrpcCall::OnDone(bool /*ok*/) {
   output_over_ = true;
   outbox_.clear();
   ticket_ = nullptr;
-  if (handler_ != nullptr) handler_->OnClosed();
+  if (handler_ != nullptr) handler_->OnClosed(context_.IsCancelled());
 }
 
 void GrpcCall::CheckTimeouts() {
@@ -174,7 +178,7 @@ void GrpcCall::CheckTimeouts() {
   if (handler_->streams_input() && held_bytes_ == 0 && now - last_active_ > limits_.idle_timeout) {
     Finish(absl::UnavailableError("the stream was idle past --idle-timeout; try again"));
   }
-  handler_->OnTick(now);
+  handler_->OnTick(now, /*reading=*/reading_since_.has_value());
 }
 
 }  // namespace warpline::server

@@ -12,6 +12,7 @@
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
 #include "server/rpc/receive_gate.h"
+#include "server/rpc/spare_pollers.h"
 
 namespace warpline::server {
 
@@ -23,7 +24,7 @@ Call::Info DescribeCall(const grpc::ServerContext& context);
 // A Call on gRPC's completion-queue API. Its pending operations keep it alive.
 class GrpcCall : public Call {
  public:
-  GrpcCall(const Limits& limits, ReceiveGate& gate, const Log& log);
+  GrpcCall(const Limits& limits, ReceiveGate& gate, SparePollers& spare_pollers, const Log& log);
 
   // Waits for the next incoming call. `arrived` is told whether one came.
   void Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
@@ -58,6 +59,7 @@ class GrpcCall : public Call {
 
   const Limits& limits_;
   ReceiveGate& gate_;
+  SparePollers& spare_pollers_;
   const Log& log_;
   std::shared_ptr<const void> admission_;  // Goes last, after gRPC's own objects.
   grpc::GenericServerContext context_;

@@ -1,6 +1,7 @@
 #ifndef WARPLINE_SERVER_RPC_LIMITS_H_
 #define WARPLINE_SERVER_RPC_LIMITS_H_
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 
@@ -18,10 +19,13 @@ struct Limits {
   int64_t max_receiving = 16;
   Seconds stall_timeout{30};
   Seconds idle_timeout{600};
-};
 
-// A call stops reading while its requests and unsent replies add up to this.
-inline constexpr int64_t kStreamWindowBytes = int64_t{64} << 20;
+  // A call stops reading while its requests and unsent replies add up to this. It is within a
+  // connection's share, so that a lone stream is slowed down and not refused.
+  int64_t stream_window_bytes() const {
+    return std::min(int64_t{64} << 20, max_admitted_bytes / 4);
+  }
+};
 
 // What a request counts for beyond its tensors: its bookkeeping, and the rest of the read buffer
 // that its slices keep alive.

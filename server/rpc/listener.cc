@@ -12,14 +12,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/backend/cpu_backend.h"
+#include "server/rpc/acceptor.h"
 #include "server/rpc/control_services.h"
 #include "server/rpc/dispatcher.h"
+#include "server/rpc/health.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
 namespace {
 
 constexpr int kStreamsPerConnection = 256;
+// Sockets beyond --max-connections are accepted so that their calls can be told of the limit.
+constexpr int kSocketsPerConnection = 4;
 constexpr int kControlThreads = 64;
 // For the last replies to leave the sockets.
 constexpr std::chrono::milliseconds kLinger(250);
@@ -65,7 +69,8 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files) {
 void SetTransportOptions(const Config& config, grpc::ServerBuilder& builder) {
   const Limits& limits = config.limits;
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_message_bytes));
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+                             Milliseconds(limits.stall_timeout));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(limits.idle_timeout));
   if (config.max_connection_age.count() > 0) {
@@ -95,29 +100,34 @@ class GrpcListener : public Listener {
         inference_(CreateInferenceService(services)) {}
 
   ~GrpcListener() override {
+    acceptor_ = nullptr;
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
 
   absl::Status Open(const Config& config, const Address& address) {
     // Never undone: unloading gRPC at exit waits up to 10 s for one of its pollers.
     grpc_init();
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(address.Text(), Credentials(config.tls), &port);
+    WARPLINE_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
+    address_ = acceptor_->address();
+    const std::shared_ptr sockets = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        Credentials(config.tls));
     SetTransportOptions(config, builder);
     builder.RegisterService(native_.get());
     builder.RegisterService(inference_.get());
+    builder.RegisterService(health_.get());
     dispatcher_ = std::make_unique<Dispatcher>(services_, builder);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return CannotListen("--listen", address);
-    address_ = address.Text(port);
-    for (const char* name : {"warpline.v1.WarplineService", "inference.GRPCInferenceService"}) {
-      server_->GetHealthCheckService()->SetServingStatus(name, true);
-    }
+    if (server_ == nullptr) return absl::InternalError("gRPC did not start");
+    acceptor_->Start(kSocketsPerConnection * config.limits.max_connections, [sockets](int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
+          .fd = socket};
+      sockets->HandleNewConnection(&connection);
+    });
     dispatcher_->Start(config.rpc_threads > 0 ? config.rpc_threads
-                                              : std::clamp(UsableCores() / 2, 2, 16));
+                                              : std::clamp(UsableCores(), 2, 16));
     return absl::OkStatus();
   }
 
@@ -127,10 +137,11 @@ class GrpcListener : public Listener {
 
   void ReportNotServing() override {
     services_.ready = false;
-    server_->GetHealthCheckService()->Shutdown();
+    dispatcher_->Tick();
   }
 
   bool Drain(Seconds grace) override {
+    acceptor_ = nullptr;
     services_.draining = true;
     dispatcher_->Drain();
     const auto deadline =
@@ -149,8 +160,10 @@ class GrpcListener : public Listener {
   Services& services_;
   const std::unique_ptr<grpc::Service> native_;
   const std::unique_ptr<grpc::Service> inference_;
+  const std::unique_ptr<grpc::Service> health_ = CreateHealthService();
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Dispatcher> dispatcher_;
+  std::unique_ptr<Acceptor> acceptor_;
   std::string address_;
   std::future<void> shutdown_;
 };

@@ -48,7 +48,7 @@ class NativeService
     limits.set_max_columns(kMaxDimension);
     limits.set_max_request_bytes(services_.admitted.largest());
     limits.set_max_weights_bytes(services_.limits.max_weights_bytes);
-    limits.set_stream_window_bytes(kStreamWindowBytes);
+    limits.set_stream_window_bytes(services_.limits.stream_window_bytes());
     return Record(*context, {Operation::kInfo});
   }
 

@@ -53,8 +53,11 @@ void Session::OnMessage(const absl::Cord& message) {
   const auto wire_bytes = static_cast<int64_t>(message.size());
   const auto found = entries_.find(run.tag());
   if (found == entries_.end()) {
-    const bool dropped = run.has_cancel() || (run.has_put() && !run.put().has_header() &&
-                                              std::ranges::count(broken_uploads_, run.tag()) > 0);
+    const bool late_piece = run.has_put() && !run.put().has_header();
+    const bool dropped =
+        run.has_cancel() ||
+        (late_piece && protocol_->flow() == Flow::kManyRequests &&
+         (run.put().data().empty() || std::ranges::count(broken_uploads_, run.tag()) > 0));
     if (!dropped) Begin(*request, wire_bytes);
     return;
   }
@@ -68,6 +71,7 @@ void Session::OnMessage(const absl::Cord& message) {
 }
 
 void Session::OnEndOfInput() {
+  if (Clock::now() >= call_.info().deadline) return;  // OnClosed follows, with the true cause.
   input_over_ = true;
   if (!had_message_ && protocol_->flow() != Flow::kManyRequests) {
     return End(Invalid("the call ended without a request message"));
@@ -79,11 +83,16 @@ void Session::OnEndOfInput() {
   FinishIfIdle();
 }
 
-void Session::OnClosed() {
+void Session::OnClosed(bool cut_short) {
   // The caller's clock starts before ours, so its deadline looks to us like an early cancellation.
   const bool late = Clock::now() + std::chrono::milliseconds(5) >= call_.info().deadline;
   const absl::Status status = late ? absl::DeadlineExceededError("the call's deadline passed")
                                    : absl::CancelledError("the call ended");
+  if (cut_short && !had_message_ && protocol_->flow() != Flow::kManyRequests) {
+    end_status_ = {status.code(),
+                   "the call ended before a request within --max-message-bytes came"};
+  }
+  if (!end_status_.ok()) services_.Record(call_.info(), {.status = end_status_});
   ForEachEntry([&](Entry& entry) { Fail(entry, status); });
   temporaries_.clear();
 }
@@ -97,23 +106,26 @@ void Session::OnDrain() {
   FinishIfIdle();
 }
 
-void Session::OnTick(Clock::time_point now) {
-  const Seconds patience = services_.limits.stall_timeout;
+void Session::OnTick(Clock::time_point now, bool reading) {
+  if (!reading) reading_since_ = now;
+  const auto silent_since = [&](Clock::time_point time) {
+    return now - std::max(time, reading_since_) > services_.limits.stall_timeout;
+  };
   const absl::Status stalled =
       absl::DeadlineExceededError("the upload's next piece did not come within --stall-timeout");
-  if (protocol_->flow() == Flow::kOneUpload && !had_message_ && now - opened_ > patience) {
+  if (protocol_->flow() == Flow::kOneUpload && !had_message_ && silent_since(reading_since_)) {
     End(stalled);
   }
   ForEachEntry([&](Entry& entry) {
     if (!entry.awaits_pieces || entry.running) return;
     if (now >= entry.deadline) {
       Fail(entry, absl::DeadlineExceededError("the deadline passed during the upload"));
-    } else if (now - entry.last_progress > patience) {
+    } else if (silent_since(entry.last_progress)) {
       Fail(entry, stalled);
     }
   });
   std::erase_if(temporaries_, [&](const auto& named) {
-    return now - named.second->incomplete_since().value_or(now) > patience;
+    return silent_since(named.second->incomplete_since().value_or(now));
   });
 }
 
@@ -284,7 +296,7 @@ void Session::Answer(uint64_t tag, Reply reply, Call::Hold hold) {
 
 // For an error that belongs to no one request.
 void Session::End(const absl::Status& status) {
-  services_.Record(call_.info(), {.status = status});
+  end_status_.Update(status);
   call_.Finish(status);
 }
 

@@ -22,9 +22,9 @@ class Session : public Call::Handler {
   bool streams_input() const override { return protocol_->flow() != Protocol::Flow::kOneRequest; }
   void OnMessage(const absl::Cord& message) override;
   void OnEndOfInput() override;
-  void OnClosed() override;
+  void OnClosed(bool cut_short) override;
   void OnDrain() override;
-  void OnTick(Clock::time_point now) override;
+  void OnTick(Clock::time_point now, bool reading) override;
 
  private:
   struct Step {
@@ -71,7 +71,8 @@ class Session : public Call::Handler {
   std::map<uint64_t, Entry> entries_;
   std::deque<uint64_t> broken_uploads_;  // Recent tags whose remaining pieces are dropped.
   std::map<std::string, std::shared_ptr<Temporary>> temporaries_;
-  Clock::time_point opened_ = Clock::now();
+  Clock::time_point reading_since_ = Clock::now();
+  absl::Status end_status_;
   bool had_message_ = false;
   bool input_over_ = false;
 };

@@ -191,6 +191,22 @@ def test_a_lost_device_or_hung_lane_fails_pending_calls_and_exits(start_faulty, 
     assert cause in server.log()
 
 
+def test_a_launch_that_hangs_for_a_lone_caller_holds_up_nothing_else(start_faulty):
+    """Such a launch may run on the only thread that is polling."""
+    server = start_faulty("--lanes", "1", "--rpc-threads", "2", "--lane-timeout", "2")
+    stream = Stream(connect(server))
+    for _ in range(50):
+        assert stream.ask(sample=one_hot(1)).sample.tokens == [1]
+    inject(server, "stall")
+    stream.send(1, sample=one_hot(1))
+    stream.send(2, sample=one_hot(1))
+    stream.send(2, cancel={})
+    assert_error(stream.read(), Code.CANCELLED)
+    assert channel(server).unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+    assert_error(stream.read(), Code.UNAVAILABLE)
+    assert server.wait() == 1
+
+
 @pytest.mark.parametrize(("kernel", "words"), [("gemm", "GEMM with M="), ("sample", "gives token")])
 def test_a_device_with_wrong_values_is_refused(start_faulty, kernel, words):
     with pytest.raises(StartError, match=f"device 0 failed its self-check: .*{words}"):

@@ -28,10 +28,18 @@ TEST(BatchQueue, ABulkJobYieldsBetweenRanges) {
   EXPECT_FALSE(Pop(queue));
 }
 
+TEST(BatchQueue, ALaunchIsBoundedInWorkButTakesAtLeastARow) {
+  for (const auto& [work, rows] : {std::pair{30, 3}, {500, 1}}) {
+    BatchQueue queue({.launch_work = 100});
+    queue.Push(std::make_shared<FakeJob>(BatchKey{}, 50, RowCost{.work = work}));
+    EXPECT_EQ(Pop(queue).value().rows, rows);
+  }
+}
+
 TEST(BatchQueue, RandomLaunchesFitTheBuffersHoldOneKeyAndCoverRowsInOrder) {
   struct Model {
     int64_t variant;
-    RowBytes bytes;
+    RowCost bytes;
     int64_t next_row = 0;
   };
   std::mt19937 random(1);
@@ -48,7 +56,7 @@ TEST(BatchQueue, RandomLaunchesFitTheBuffersHoldOneKeyAndCoverRowsInOrder) {
     queue.Push(job);
   }
   while (const std::optional<Batch> batch = Pop(queue)) {
-    RowBytes total;
+    RowCost total;
     int64_t rows = 0;
     for (const Piece& piece : batch->pieces) {
       Model& model = models[piece.job];

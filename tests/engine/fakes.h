@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "server/engine/job.h"
@@ -66,7 +67,7 @@ class FakeStream : public Stream {
 
 class FakeJob : public Job {
  public:
-  FakeJob(const BatchKey& key, int64_t rows, const RowBytes& bytes)
+  FakeJob(const BatchKey& key, int64_t rows, const RowCost& bytes)
       : Job(key, rows, bytes), visits(rows) {}
 
   std::vector<Command> Stage(Batch& /*batch*/, const Buffers& /*buffers*/) override { return {}; }
@@ -75,6 +76,7 @@ class FakeJob : public Job {
     for (Piece& piece : batch.pieces) {
       auto& job = static_cast<FakeJob&>(*piece.job);
       job.device = batch.device;
+      job.thread = std::this_thread::get_id();
       for (int64_t row = piece.first; row < piece.first + piece.rows; ++row) {
         ++job.visits[row];
         if (row >= job.bad_from)
@@ -86,16 +88,16 @@ class FakeJob : public Job {
   int64_t bad_from = INT64_MAX;  // Rows from this one on fail, with their number as the message.
   std::vector<int> visits;       // Plain, so that ThreadSanitizer checks the engine's ordering.
   std::atomic<int> device = -1;
+  std::atomic<std::thread::id> thread;
 };
 
 inline std::shared_ptr<FakeJob> SmallJob(const void* weights = nullptr, int64_t rows = 1) {
-  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowBytes{.input = 8192});
+  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = 8192});
 }
 
 // One row fills a launch.
 inline std::shared_ptr<FakeJob> BulkJob(int64_t rows, const void* weights = nullptr) {
-  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows,
-                                   RowBytes{.input = kLaunchBytes});
+  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = kLaunchBytes});
 }
 
 }  // namespace warpline::server
