@@ -250,15 +250,27 @@ class Row {
   template <bool kLogits>
   __device__ static uint64_t LaneMass(const float (&values)[kQuadsPerLane][4], float least,
                                       const Weigher& weigher) {
-    uint64_t mass = 0;
+    const auto sum = [&](auto weight_if) {
+      uint64_t mass = 0;
 #pragma unroll
-    for (const auto& quad : values) {
+      for (const auto& quad : values) {
 #pragma unroll
-      for (const float value : quad) {
-        mass += weigher.Truncate(weigher.Scaled<kLogits>(value), value >= least);
+        for (const float value : quad) mass += weight_if(value, value >= least);
       }
+      return mass;
+    };
+    if (weigher.boost != 1 || weigher.least != 1) {
+      return sum([&](float value, bool kept) {
+        return weigher.Truncate(weigher.Scaled<kLogits>(value), kept);
+      });
     }
-    return mass;
+    // This pass is bound by arithmetic, and most rows need neither the boost nor min-p.
+    Weigher plain = weigher;
+    plain.boost = 1;
+    return sum([&](float value, bool kept) {
+      const float scaled = plain.Scaled<kLogits>(value);
+      return static_cast<uint64_t>(kept ? scaled : 0);
+    });
   }
 
   const Element* base_;

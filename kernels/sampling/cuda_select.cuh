@@ -94,8 +94,15 @@ class Selector {
     if (carries) scratch.param_words[Thread()] = param_word;
     __syncthreads();
 
-    // In a large cluster several threads work out each group, and share the sending.
     const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
+    if (Thread() < Team::size()) {
+      team.Send(Thread(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
+    }
+    const int k = top_k(scratch.params);
+    has_groups_ = k > 0;
+    if (!has_groups_) return;
+
+    // In a large cluster several threads work out each group, and share the sending.
     const int own_groups = Team::Share(kGroups);
     const int first_group = Thread() & (own_groups - 1);
     uint64_t* places = team.inbox() + Team::rank() * own_groups;
@@ -104,17 +111,14 @@ class Selector {
     for (int i = 0; i < kGroupsEach; ++i) {
       const uint32_t slot = Thread() + i * kThreads;
       const int group = slot & (own_groups - 1);
-      if (i == 0 || group != first_group) key = GroupKey(group, own_groups, top_k(scratch.params));
+      if (i == 0 || group != first_group) key = GroupKey(group, own_groups, k);
       team.Send(slot * Team::size() / kGroups, places + group, key);
-    }
-    if (Thread() < Team::size()) {
-      team.Send(Thread(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
     }
   }
 
   // Waits for the other blocks' findings.
   __device__ RowStatus FinishSurvey(InputKind kind) {
-    const uint64_t* inbox = team.Receive(kGroups + Team::size());
+    const uint64_t* inbox = team.Receive((has_groups_ ? kGroups : 0) + Team::size());
     for (int i = 0; i < kGroupsEach; ++i) groups_[i] = inbox[Thread() + i * kThreads];
     range_ = BitCast<Range>(inbox[kGroups + (Lane() & (Team::size() - 1))]).OverWarp();
     return Judge(kind, range_.bottom == Range::kNegative ? -1 : 0, max_value());
@@ -258,7 +262,7 @@ class Selector {
       const int members = (last - group) * Team::size() / kGroups + 1;
       best = group + group % 32 * members / 32 * stride;
       value = row.maximum(best);
-    } else if (k > 0) {
+    } else {
 #pragma unroll 1
       for (int first = group; first <= last; first += kAtOnce * stride) {
 #pragma unroll
@@ -280,6 +284,7 @@ class Selector {
 
   int capacity_;
   int lists_ = 0;
+  bool has_groups_;
   Key groups_[kGroupsEach];
   Range range_;
   int gathered_;    // By this block.
