@@ -1,5 +1,6 @@
-// Launches that are too large or too many for the shared suite, and the GPU's own layouts.
+// Launches that are too large or too many for the shared suite, and each back end's own variants.
 #include <gtest/gtest.h>
+#include <hwy/targets.h>
 #include <sys/mman.h>
 
 #include <cmath>
@@ -62,14 +63,35 @@ TEST(SamplingScale, OffsetsPassTwoToThe31OnCpu) {
   ExpectRowNumbers(outputs);
 }
 
-#ifdef WARPLINE_CUDA
-
-void ExpectSameBits(const Batch& batch, const Outputs& gpu, const Outputs& cpu) {
-  for (size_t row = 0; row < cpu.results.size(); ++row) {
-    ASSERT_EQ(gpu.bits_of(row), cpu.bits_of(row))
+void ExpectSameBits(const Batch& batch, const Outputs& actual, const Outputs& expected) {
+  for (size_t row = 0; row < expected.results.size(); ++row) {
+    ASSERT_EQ(actual.bits_of(row), expected.bits_of(row))
         << "row " << row << ", k " << batch.params[row].top_k;
   }
 }
+
+Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
+  Random random(vocabulary);
+  for (int row = 0; row < rows; ++row) AddRandomRow(batch, vocabulary, random);
+  return batch;
+}
+
+TEST(SamplingScale, EveryInstructionSetGivesTheSameBits) {
+  for (const Batch& batch :
+       {RandomBatch({}, 3001, 200), RandomBatch({InputKind::kLogits}, 3001, 200),
+        RandomBatch({InputKind::kProbs, DType::kF16}, 3001, 200),
+        RandomBatch({InputKind::kLogits, DType::kBF16}, 3001, 200)}) {
+    const Outputs best = Sample(Backend::kCpu, batch);
+    for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+      SCOPED_TRACE(hwy::TargetName(targets & -targets));
+      hwy::SetSupportedTargetsForTest(targets);
+      ExpectSameBits(batch, Sample(Backend::kCpu, batch), best);
+    }
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
+
+#ifdef WARPLINE_CUDA
 
 void ExpectPlansToMatchTheCpu(Batch batch, const std::vector<sampling::Plan>& plans) {
   ExpectSameBits(batch, Sample(Backend::kCuda, batch), Sample(Backend::kCpu, batch));
@@ -88,12 +110,6 @@ void ExpectPlansToMatchTheCpu(Batch batch, const std::vector<sampling::Plan>& pl
     });
     ExpectSameBits(batch, gpu, cpu);
   }
-}
-
-Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
-  Random random(vocabulary);
-  for (int row = 0; row < rows; ++row) AddRandomRow(batch, vocabulary, random);
-  return batch;
 }
 
 // Small enough for compute-sanitizer's racecheck, which is very slow on large clusters.
