@@ -41,6 +41,6 @@ def test_ruby(server, tmp_path):
 
 @needs("buf")
 def test_buf_lint():
-    lint = ["buf", "lint", "--path", "warpline"]
+    lint = ["buf", "lint"]
     done = subprocess.run(lint, cwd=ROOT / "proto", capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
