@@ -16,7 +16,7 @@
 #include "kernels/gemm/cuda.h"
 #include "kernels/gemm/plan/trial_kernels.h"
 #include "tensor/half.h"
-#include "tests/bench/gemm/read_once.h"
+#include "tests/bench/read_once.h"
 
 namespace warpline::bench {
 namespace {
@@ -126,7 +126,7 @@ class Bench {
     args.c = result_.get();
     if (side == kOurs) return Check(gemm_->Run(args, workspace_.get(), stream_.get()));
     if (side == kRead) {
-      return Check(LaunchReadOnce(args.b, args.n * args.k * 2, args.c, stream_.get()));
+      return Check(ReadOnce(args.b, args.n * args.k * 2, /*loads=*/8, args.c, stream_.get()));
     }
     constexpr float kAlpha = 1;
     constexpr float kBeta = 0;

@@ -1,5 +1,4 @@
-// The floor for any sampler: a kernel that reads its input once and does nothing with it.
-#include <cstdint>
+#include "tests/bench/read_once.h"
 
 namespace {
 
@@ -20,10 +19,10 @@ __global__ void ReadKernel(const uint4* input, int64_t count, uint32_t* sink) {
 
 }  // namespace
 
-// `loads` is 2 or 8 for each thread; which is quicker depends on the size.
-extern "C" void ReadOnce(const uint4* input, int64_t bytes, int loads, uint32_t* sink,
-                         cudaStream_t stream) {
+cudaError_t ReadOnce(const void* input, int64_t bytes, int loads, void* sink, cudaStream_t stream) {
   const int64_t count = bytes / sizeof(uint4);
   const int64_t blocks = (count - 1) / (kThreads * loads) + 1;
-  (loads == 2 ? ReadKernel<2> : ReadKernel<8>)<<<blocks, kThreads, 0, stream>>>(input, count, sink);
+  (loads == 2 ? ReadKernel<2> : ReadKernel<8>)<<<blocks, kThreads, 0, stream>>>(
+      static_cast<const uint4*>(input), count, static_cast<uint32_t*>(sink));
+  return cudaGetLastError();
 }
