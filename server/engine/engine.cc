@@ -36,10 +36,9 @@ struct Engine::Lane {
   std::unique_ptr<Stream> stream;
   std::thread thread;
   std::condition_variable wake;
-  std::atomic<bool> called = false;  // The batch is for the lane's own thread.
+  std::atomic<bool> has_batch = false;
   // The rest changes under the engine's lock. The lane may use `batch` without it while
   // `has_batch` is set; others then read only which jobs are in it.
-  bool has_batch = false;
   Batch batch;
   Clock::time_point started;
 };
@@ -128,45 +127,30 @@ EngineStats Engine::stats() const {
   return stats;
 }
 
-void Engine::RunAndAssist(absl::FunctionRef<void()> body) {
-  if (options_.spin == Clock::duration{}) return body();
-  Lock lock(mutex_);
-  assistant_ = std::this_thread::get_id();
-  lock.unlock();
-  body();
-  lock.lock();
-  assistant_ = {};
-  Lane* lane = std::exchange(assisted_, nullptr);
-  lock.unlock();
-  if (lane != nullptr) RunBatch(*lane);
-}
-
 void Engine::Work(Lane& lane) {
-  while (AwaitBatch(lane)) RunBatch(lane);
-}
-
-void Engine::RunBatch(Lane& lane) {
-  const absl::StatusOr<Clock::duration> kernel_time = Launch(*lane.stream, lane.batch, options_);
-  lane.stream->Mark("reply");
-  {
-    Batch finished;  // Outlives the lock, since it may hold the last reference to a payload.
-    Settle(lane, finished, kernel_time);
+  while (AwaitBatch(lane)) {
+    const absl::StatusOr<Clock::duration> kernel_time = Launch(*lane.stream, lane.batch, options_);
+    lane.stream->Mark("reply");
+    {
+      Batch finished;  // Outlives the lock, since it may hold the last reference to a payload.
+      Settle(lane, finished, kernel_time);
+    }
+    lane.stream->Mark(nullptr);
+    Completions completions;
+    const Lock lock(mutex_);
+    idle_.push_back(&lane);
+    spinner_ = &lane;
+    Dispatch(completions);
   }
-  lane.stream->Mark(nullptr);
-  Completions completions;
-  const Lock lock(mutex_);
-  idle_.push_back(&lane);
-  spinner_ = &lane;
-  Dispatch(completions);
 }
 
 bool Engine::AwaitBatch(Lane& lane) {
   const Clock::time_point until = Clock::now() + options_.spin;
-  while (!lane.called && spinner_ == &lane && Clock::now() < until) std::this_thread::yield();
-  if (lane.called.exchange(false)) return true;
+  while (!lane.has_batch && spinner_ == &lane && Clock::now() < until) std::this_thread::yield();
+  if (lane.has_batch) return true;
   Lock lock(mutex_);
-  while (!lane.called && !stopping_) lane.wake.wait(lock);
-  return lane.called.exchange(false);
+  while (!lane.has_batch && !stopping_) lane.wake.wait(lock);
+  return lane.has_batch;
 }
 
 // The lane is not idle yet when this returns: it first runs the callbacks, and meanwhile another
@@ -231,12 +215,7 @@ void Engine::Dispatch(Completions& completions) {
     lane->batch = *std::move(batch);
     lane->started = now;
     lane->has_batch = true;
-    if (assistant_ == std::this_thread::get_id() && assisted_ == nullptr && queue_.jobs() == 0) {
-      assisted_ = lane;
-    } else {
-      lane->called = true;
-      lane->wake.notify_one();
-    }
+    lane->wake.notify_one();
   }
   for (const auto& job : expired) Stop(job, Expired(), completions);
 }

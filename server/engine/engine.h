@@ -8,7 +8,6 @@
 #include <thread>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "server/engine/batch_queue.h"
 #include "server/engine/job.h"
 #include "server/engine/mutex.h"
@@ -53,11 +52,6 @@ class Engine {
   // Ends a submitted job with `status`, once any of its ranges that are running have finished.
   void Cancel(const std::shared_ptr<Job>& job, absl::Status status);
 
-  // Runs `body`. If that starts a launch with nothing left waiting, this thread then runs it in
-  // place of the lane's own, while the payload is in its cache. One thread at a time may do so, and
-  // only where launches are brief enough for lanes to spin.
-  void RunAndAssist(absl::FunctionRef<void()> body);
-
   EngineStats stats() const;
 
  private:
@@ -65,7 +59,6 @@ class Engine {
   class Completions;
 
   void Work(Lane& lane);
-  void RunBatch(Lane& lane);
   bool AwaitBatch(Lane& lane);
   void Settle(Lane& lane, Batch& batch, const absl::StatusOr<Clock::duration>& kernel_time);
   void Watch();
@@ -83,8 +76,6 @@ class Engine {
   BatchQueue queue_ ABSL_GUARDED_BY(mutex_);
   std::vector<Lane*> idle_ ABSL_GUARDED_BY(mutex_);  // The one that worked last is at the back.
   std::vector<int> busy_ ABSL_GUARDED_BY(mutex_);    // Lanes with a batch, by device.
-  std::thread::id assistant_ ABSL_GUARDED_BY(mutex_);
-  Lane* assisted_ ABSL_GUARDED_BY(mutex_) = nullptr;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   Clock::time_point next_watch_ ABSL_GUARDED_BY(mutex_);

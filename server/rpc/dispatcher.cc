@@ -126,10 +126,7 @@ void Dispatcher::Poll(bool spare) {
   void* tag = nullptr;
   bool ok = false;
   while (queue_->Next(&tag, &ok)) {
-    const auto complete = [&] {
-      (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
-    };
-    !spare&& spare_pollers_.resting() ? services_.engine.RunAndAssist(complete) : complete();
+    (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
     if (spare) spare_pollers_.RestWhileUnneeded();
   }
 }

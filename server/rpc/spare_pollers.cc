@@ -22,12 +22,10 @@ void SparePollers::NoteMessage(const void* call, bool alone) {
 void SparePollers::RestWhileUnneeded() {
   if (streak_ < kLongStreak) return;
   Lock lock(mutex_);
-  ++resting_;
   for (int64_t seen = streak_; seen >= kLongStreak; seen = streak_) {
     const bool waited = needed_.wait_for(lock, kPause) == std::cv_status::timeout;
     if (waited && streak_.compare_exchange_strong(seen, 0)) needed_.notify_all();
   }
-  --resting_;
 }
 
 }  // namespace warpline::server

@@ -17,9 +17,6 @@ class SparePollers {
   // For every message. `alone` says that `call` has no other request under way.
   void NoteMessage(const void* call, bool alone);
 
-  // Whether any rests. If the one poller then gets stuck, they take over after a pause.
-  bool resting() const { return resting_ > 0; }
-
   // A spare poller calls this between completions. It returns as soon as other traffic shows, and
   // after a pause in this traffic, since a large message shows only once it has arrived.
   void RestWhileUnneeded();
@@ -27,7 +24,6 @@ class SparePollers {
  private:
   std::atomic<const void*> last_call_ = nullptr;
   std::atomic<int64_t> streak_ = 0;  // Lone requests in a row from `last_call_`.
-  std::atomic<int> resting_ = 0;
   Mutex mutex_;
   std::condition_variable needed_;
 };

@@ -192,7 +192,7 @@ def test_a_lost_device_or_hung_lane_fails_pending_calls_and_exits(start_faulty, 
 
 
 def test_a_launch_that_hangs_for_a_lone_caller_holds_up_nothing_else(start_faulty):
-    """Such a launch may run on the only thread that is polling."""
+    """By then the spare pollers are resting."""
     server = start_faulty("--lanes", "1", "--rpc-threads", "2", "--lane-timeout", "2")
     stream = Stream(connect(server))
     for _ in range(50):

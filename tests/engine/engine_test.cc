@@ -86,21 +86,6 @@ TEST_F(EngineTest, BulkWorkLeavesALaneToSmallJobs) {
   EXPECT_TRUE(small.get().status.ok());
 }
 
-TEST_F(EngineTest, AnAssistantRunsTheFirstLaunchThatItStartsAndLanesRunTheRest) {
-  Start(1, 2, {.spin = std::chrono::microseconds(10)});
-  const std::vector jobs = {SmallJob(), SmallJob(), SmallJob()};
-  std::future<Ending> endings[3];
-  engine_->RunAndAssist([&] {
-    endings[0] = Submit(jobs[0]);
-    endings[1] = Submit(jobs[1]);
-  });
-  endings[2] = Submit(jobs[2]);
-  for (int i = 0; i < 3; ++i) {
-    EXPECT_TRUE(endings[i].get().status.ok());
-    EXPECT_EQ(jobs[i]->thread.load() == std::this_thread::get_id(), i == 0);
-  }
-}
-
 TEST_F(EngineTest, WorkGoesToTheLeastBusyDevice) {
   Start(3, 2);
   valve_.Close();

@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "server/engine/job.h"
@@ -76,7 +75,6 @@ class FakeJob : public Job {
     for (Piece& piece : batch.pieces) {
       auto& job = static_cast<FakeJob&>(*piece.job);
       job.device = batch.device;
-      job.thread = std::this_thread::get_id();
       for (int64_t row = piece.first; row < piece.first + piece.rows; ++row) {
         ++job.visits[row];
         if (row >= job.bad_from)
@@ -88,7 +86,6 @@ class FakeJob : public Job {
   int64_t bad_from = INT64_MAX;  // Rows from this one on fail, with their number as the message.
   std::vector<int> visits;       // Plain, so that ThreadSanitizer checks the engine's ordering.
   std::atomic<int> device = -1;
-  std::atomic<std::thread::id> thread;
 };
 
 inline std::shared_ptr<FakeJob> SmallJob(const void* weights = nullptr, int64_t rows = 1) {
