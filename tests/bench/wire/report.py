@@ -86,6 +86,7 @@ def curves(by_name: Results) -> None:
 
 def plot(by_name: Results, path: str) -> None:
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "warpline"})
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
@@ -99,7 +100,11 @@ def plot(by_name: Results, path: str) -> None:
             axes.annotate(run["callers"], point, xytext=(5, -10), textcoords="offset points")
     axes.set_title("Hidden state to token, by number of callers")
     axes.set(xlabel="tokens a second", ylabel="latency, ms")
-    axes.grid(which="both", alpha=0.2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:,g}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.2)
     axes.legend()
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 

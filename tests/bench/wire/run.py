@@ -107,13 +107,15 @@ class Suite:
         )
 
     def beside_bulk(self) -> Results:
-        seconds = self.seconds * self.rounds
-        idle = self.rig.bench(self.ours, self.head, seconds)
-        bulk = self.rig.start_bench(self.ours, self.big_gemm, seconds + 1.5)
-        time.sleep(1)  # For the bulk job to make its input and begin.
-        beside = self.rig.bench(self.ours, self.head, seconds)
-        assert bulk.running, "the bulk job ended too soon"
-        return {"idle": idle, "beside": beside, "bulk": json.loads(bulk.output())}
+        seconds = 2 * self.seconds * self.rounds
+        results = {"alone": self.rig.bench(self.ours, self.head, seconds)}
+        for name, flags in {"bulk": [], "bulk on 4 connections": ["--connections", "4"]}.items():
+            bulk = self.rig.start_bench(self.ours, self.big_gemm, seconds + 1, *flags)
+            time.sleep(0.7)  # For the bulk job to make its input and begin.
+            results[f"beside {name}"] = self.rig.bench(self.ours, self.head, seconds)
+            assert bulk.running, "the bulk job ended too soon"
+            results[name] = json.loads(bulk.output())
+        return results
 
     def scaling(self) -> Results:
         def measure(job: Job) -> Results:
