@@ -35,7 +35,8 @@ std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
     }
     batch.device = device;
     ++it->second.running[device];
-    if (it->first.second) ++bulk_running_[device];
+    batch.bulk = it->first.second;
+    if (batch.bulk) ++bulk_running_[device];
     return batch;
   }
   return std::nullopt;
@@ -43,7 +44,6 @@ std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
 
 void BatchQueue::Release(const Batch& batch) {
   const auto it = groups_.find(KeyOf(*batch.pieces.front().job));
-  if (it->first.second) --bulk_running_[batch.device];
   if (--it->second.running[batch.device] == 0) it->second.running.erase(batch.device);
   EraseIfUnused(it);
 }

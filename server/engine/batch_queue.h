@@ -42,6 +42,9 @@ class BatchQueue {
   // Says that a batch from Pop has run.
   void Release(const Batch& batch);
 
+  // Says that the lane of a bulk batch is free. Sending a large reply keeps it long after Release.
+  void ReleaseBulkLane(int device) { --bulk_running_[device]; }
+
   // Does nothing unless the job is waiting.
   void Remove(Job& job);
   std::vector<std::shared_ptr<Job>> RemoveIf(absl::FunctionRef<bool(const Job&)> unwanted);

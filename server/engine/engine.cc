@@ -130,6 +130,7 @@ EngineStats Engine::stats() const {
 void Engine::Work(Lane& lane) {
   while (AwaitBatch(lane)) {
     const absl::StatusOr<Clock::duration> kernel_time = Launch(*lane.stream, lane.batch, options_);
+    const bool bulk = lane.batch.bulk;
     lane.stream->Mark("reply");
     {
       Batch finished;  // Outlives the lock, since it may hold the last reference to a payload.
@@ -138,6 +139,7 @@ void Engine::Work(Lane& lane) {
     lane.stream->Mark(nullptr);
     Completions completions;
     const Lock lock(mutex_);
+    if (bulk) queue_.ReleaseBulkLane(lane.device);
     idle_.push_back(&lane);
     spinner_ = &lane;
     Dispatch(completions);

@@ -57,6 +57,7 @@ struct Batch {
   std::vector<Piece> pieces;
   int64_t rows = 0;
   int device = 0;
+  bool bulk = false;
 };
 
 // Rows of one operation. Several lanes may work on different ranges of a job at once.

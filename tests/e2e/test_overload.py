@@ -183,8 +183,7 @@ def test_a_caller_who_never_reads_holds_a_share_for_a_time(start_server):
     streams = [Stream(greedy) for _ in range(3)]
     for tag in range(12):
         streams[tag % 3].send(tag, gemm=outer_product(2048))
-    wait_until(lambda: server.metric("warpline_requests_total", operation="gemm", code="OK") >= 3)
-    assert server.metric("warpline_requests_total", code="RESOURCE_EXHAUSTED") > 0
+    wait_until(lambda: server.metric("warpline_requests_total", code="RESOURCE_EXHAUSTED") > 0)
     assert server.metric("warpline_admitted_bytes") <= 64 * MIB
     assert len(gemm(connect(server), normal(0, 2048, 1), b=tensor(normal(1, 4096, 1)))) == 2048
     wait_until(lambda: server.metric("warpline_admitted_bytes") == 0)

@@ -24,6 +24,7 @@ TEST(BatchQueue, ABulkJobYieldsBetweenRanges) {
     const Batch batch = Pop(queue).value();
     EXPECT_EQ(batch.pieces.front().job, expected);
     queue.Release(batch);
+    if (batch.bulk) queue.ReleaseBulkLane(0);
   }
   EXPECT_FALSE(Pop(queue));
 }
@@ -71,6 +72,7 @@ TEST(BatchQueue, RandomLaunchesFitTheBuffersHoldOneKeyAndCoverRowsInOrder) {
     EXPECT_LE(total.output, kLaunchBytes);
     EXPECT_LE(total.scratch, Buffers::kScratchBytes);
     queue.Release(*batch);
+    if (batch->bulk) queue.ReleaseBulkLane(0);
   }
   for (const auto& [job, model] : models) EXPECT_EQ(model.next_row, job->rows());
   EXPECT_EQ(queue.jobs() + queue.bytes(), 0);

@@ -86,6 +86,20 @@ TEST_F(EngineTest, BulkWorkLeavesALaneToSmallJobs) {
   EXPECT_TRUE(small.get().status.ok());
 }
 
+TEST_F(EngineTest, ALaneThatStillSendsABulkReplyCountsAsBulkWork) {
+  Start(1, 2);
+  Valve reply;
+  reply.Close();
+  engine_->Submit(BulkJob(1), Clock::time_point::max(),
+                  [&](const absl::Status&, const Timing&) { EXPECT_TRUE(reply.Pass().ok()); });
+  reply.AwaitLaunches(1);
+  auto next = Submit(BulkJob(1));
+  EXPECT_TRUE(Submit(SmallJob()).get().status.ok());
+  EXPECT_EQ(engine_->stats().queued_jobs, 1);
+  reply.Open();
+  EXPECT_TRUE(next.get().status.ok());
+}
+
 TEST_F(EngineTest, WorkGoesToTheLeastBusyDevice) {
   Start(3, 2);
   valve_.Close();
