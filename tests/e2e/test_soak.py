@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import warpline
 from harness import backend
 from raw import (
     MIB,
@@ -24,8 +25,6 @@ from raw import (
     put,
     tensor,
 )
-
-import warpline
 
 SECONDS = float(os.environ.get("WARPLINE_SOAK_SECONDS", 600 if backend() == "cpu" else 60))
 
