@@ -26,8 +26,10 @@ void AddPreloads(const std::vector<std::string>& specs, Config& config) {
       return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
     };
     if (name.empty() || file.empty() || !std::ranges::all_of(name, plain)) {
-      throw CLI::ValidationError(
-          "--preload", spec + " is not NAME=FILE[:TENSOR] with a name of letters, digits and _-.");
+      throw CLI::ValidationError("--preload",
+                                 spec +
+                                     " is not NAME=FILE[:TENSOR], such as head=head.npy. A name "
+                                     "has only letters, digits, '_', '-' and '.'");
     }
     if (!config.preload.emplace(name, file).second) {
       throw CLI::ValidationError("--preload", "the name " + name + " is used twice");
@@ -50,6 +52,7 @@ void AddCount(CLI::App& app, const char* flag, int64_t& count, int least, const 
 void AddSeconds(CLI::App& app, const char* flag, Seconds& time, double least, const char* help) {
   app.add_option_function<double>(
          flag, [&time](double value) { time = Seconds(value); }, help)
+      ->check(CLI::Number.description(""))
       ->check(CLI::Range(least, 1e6).description(""))
       ->type_name("SECONDS")
       ->default_str(absl::StrCat(time.count()));
@@ -123,7 +126,7 @@ void AddLimitFlags(CLI::App& app, Config& config) {
 std::variant<Config, int> ParseFlags(int argc, const char* const* argv) {
   Config config;
   CLI::App app("Serves token sampling and FP16 GEMM over gRPC.", "warpline-server");
-  app.set_version_flag("--version", WARPLINE_VERSION);
+  app.set_version_flag("--version", "warpline-server " WARPLINE_VERSION);
   app.footer(kExamples);
   app.option_defaults()->always_capture_default();
   AddNetworkFlags(app, config);

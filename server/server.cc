@@ -30,6 +30,26 @@ absl::Status Annotate(absl::string_view context, const absl::Status& status) {
   return {status.code(), absl::StrCat(context, ": ", status.message())};
 }
 
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+// The first line is the event. The rest, a list to choose from, is unreadable once escaped and cut.
+void ReportFailureToStart(std::string message, const Config& config, const Log& log) {
+  std::string list;
+  if (const size_t end = message.find('\n');
+      end != std::string::npos && config.log_format == Log::Format::kText) {
+    list = message.substr(end + 1) + "\n";
+    message.resize(end);
+  }
+  log.Write(Log::Level::kError, "cannot start", {{"error", message}});
+  std::fputs(list.c_str(), stderr);
+}
+
 absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
   Streams streams(hardware.backend->devices().size());
   for (int device = 0; device < std::ssize(streams); ++device) {
@@ -66,13 +86,7 @@ class Server {
 
   absl::Status Start(const OpenHardware& open_hardware) {
     WARPLINE_ASSIGN_OR_RETURN(const Address address, CheckListenFlags(config_));
-    WARPLINE_ASSIGN_OR_RETURN(Hardware hardware, open_hardware(config_, log_));
-    WARPLINE_RETURN_IF_ERROR(StartEngine(std::move(hardware)));
-    for (const auto& [name, file] : config_.preload) {
-      const absl::StatusOr<StoredWeights> stored = Preload(name, file, *store_, *engine_);
-      WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, stored.status()));
-      log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->id}});
-    }
+    WARPLINE_RETURN_IF_ERROR(Load(open_hardware));
     services_.reset(new Services{config_.limits, *backend_, config_.lanes, *engine_, *catalog_,
                                  admitted_, *metrics_, log_, RandomId()});
     WARPLINE_ASSIGN_OR_RETURN(listener_, Listener::Start(config_, address, *services_));
@@ -90,6 +104,10 @@ class Server {
 
   // Returns whether the server can be destroyed without waiting.
   bool Stop() {
+    // Supervisors may repeat SIGTERM, but a repeated Ctrl-C is someone who will not wait.
+    sigset_t interrupt = StopSignals();
+    sigdelset(&interrupt, SIGTERM);
+    const std::jthread watcher = ExitOn(interrupt);
     listener_->ReportNotServing();
     if (!failed_) {
       log_.Write(Log::Level::kInfo, "draining");
@@ -106,6 +124,32 @@ class Server {
   bool failed() const { return failed_; }
 
  private:
+  // Until the returned thread is destroyed, any of these blocked signals ends the process at once.
+  std::jthread ExitOn(const sigset_t& signals) const {
+    return std::jthread([this, signals](const std::stop_token& stop) {
+      constexpr timespec kPoll = {.tv_sec = 0, .tv_nsec = 10'000'000};
+      while (!stop.stop_requested()) {
+        if (sigtimedwait(&signals, nullptr, &kPoll) < 0) continue;
+        log_.Write(Log::Level::kInfo, "stopped");
+        std::_Exit(failed_ ? 1 : 0);
+      }
+    });
+  }
+
+  // The part of starting that can take minutes. There is nothing to drain yet.
+  absl::Status Load(const OpenHardware& open_hardware) {
+    const std::jthread watcher = ExitOn(StopSignals());
+    WARPLINE_ASSIGN_OR_RETURN(Hardware hardware, open_hardware(config_, log_));
+    WARPLINE_RETURN_IF_ERROR(StartEngine(std::move(hardware)));
+    for (const auto& [name, file] : config_.preload) {
+      log_.Write(Log::Level::kInfo, "preloading", {{"name", name}, {"file", file}});
+      const absl::StatusOr<StoredWeights> stored = Preload(name, file, *store_, *engine_);
+      WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, stored.status()));
+      log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->id}});
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status StartEngine(Hardware hardware) {
     absl::StatusOr<Streams> streams = OpenStreams(hardware, config_.lanes);
     backend_ = std::move(hardware.backend);
@@ -201,15 +245,12 @@ int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware) 
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
+  const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   Server server(config, log);
   if (const absl::Status status = server.Start(open_hardware); !status.ok()) {
-    log.Write(Log::Level::kError, "cannot start", {{"error", std::string(status.message())}});
+    ReportFailureToStart(std::string(status.message()), config, log);
     if (server.failed()) std::_Exit(1);
     return 1;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 
+#include "absl/strings/str_cat.h"
 #include "server/ops/upload.h"
 #include "tensor/file/tensor_file.h"
 #include "tensor/status_macros.h"
@@ -25,6 +26,11 @@ absl::Status RunAndWait(Engine& engine, std::shared_ptr<Job> job) {
 absl::StatusOr<StoredWeights> Preload(const std::string& name, const std::string& file,
                                       WeightStore& store, Engine& engine) {
   WARPLINE_ASSIGN_OR_RETURN(const auto tensor, TensorFile::Open(file));
+  if (!tensor->is_float()) {
+    return absl::InvalidArgumentError(absl::StrCat(file, ": holds integers (",
+                                                   DTypeName(tensor->dtype()),
+                                                   "); expected f16, bf16, f32 or f64"));
+  }
   v1::TensorHeader header;
   header.set_dtype(
       static_cast<v1::DType>(tensor->dtype() == DType::kF64 ? DType::kF32 : tensor->dtype()));

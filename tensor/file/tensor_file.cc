@@ -90,8 +90,9 @@ absl::StatusOr<std::unique_ptr<TensorFile>> TensorFile::Open(const std::string& 
   absl::StatusOr<Layout> layout = ReadLayout(*file, name);
   if (!layout.ok()) return Named(path, layout.status());
   if (layout->shape.size() > 2) {
-    return absl::InvalidArgumentError(absl::StrCat(spec, ": has shape ", ShapeText(layout->shape),
-                                                   "; reshape it to [rows, columns]"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        spec, ": has shape ", ShapeText(layout->shape), "; reshape it to [rows, columns]",
+        layout->shape.size() == 3 ? ", or keep each sequence's last position with [:, -1]" : ""));
   }
   return absl::WrapUnique(new TensorFile(spec, *std::move(file), *std::move(layout)));
 }

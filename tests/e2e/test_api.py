@@ -234,7 +234,7 @@ def test_preloaded_weights_have_a_name_and_cannot_be_deleted(start_server, tmp_p
     for name in "head", listed.id:
         with fails(Code.FAILED_PRECONDITION, "preloaded"):
             stub.DeleteTensor(pb.DeleteTensorRequest(id=name))
-    with pytest.raises(StartError, match=r"--preload head: .*lm_head\.weight"):
+    with pytest.raises(StartError, match=r"--preload head: .*\n  lm_head\.weight"):
         start_server("--preload", f"head={file}:lm_haed.weight")
 
 
