@@ -7,6 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
@@ -29,7 +30,8 @@ FILE is a .npy file, or a .safetensors file as FILE:TENSOR. `warpline COMMAND --
 CLI::Validator Between(double low, double high) {
   const auto check = [=](const std::string& text) {
     double value = 0;
-    if (absl::SimpleAtod(text, &value) && value >= low && value <= high) return std::string();
+    if (!absl::SimpleAtod(text, &value)) return absl::StrCat("got ", text, "; expected a number");
+    if (value >= low && value <= high) return std::string();
     return absl::StrCat("got ", text, "; expected ", low, " to ", static_cast<int64_t>(high));
   };
   return {check, ""};
@@ -72,7 +74,8 @@ struct ConnectionFlags {
 };
 
 void AddConnection(CLI::App& app, ConnectionFlags& flags) {
-  AddText(app, "--target", "ADDR", flags.client.target, "The server: HOST:PORT or unix:PATH")
+  AddText(app, "--target", "ADDR", flags.client.target,
+          "HOST:PORT, unix:PATH, or dns:///NAME:PORT for replicas")
       ->envname("WARPLINE_TARGET")
       ->capture_default_str();
   AddNumber(app, "--timeout", flags.seconds, 1e-6, 1e9,
@@ -171,16 +174,26 @@ void AddBench(CLI::App& app, BenchFlags& flags) {
   app.add_flag("--json", flags.json, "Print one JSON object and not a table");
 }
 
+// CLI11 lists unknown words backwards, and not at all if the flag that was meant is required.
+std::string UsageError(const CLI::App* app, const CLI::Error& error) {
+  std::string message;
+  if (const auto unknown = app->remaining(/*recurse=*/true); !unknown.empty()) {
+    message = absl::StrCat("warpline: did not expect `", absl::StrJoin(unknown, " "), "`\n");
+  }
+  if (message.empty() || dynamic_cast<const CLI::ExtrasError*>(&error) == nullptr) {
+    absl::StrAppend(&message, "warpline: ", error.what(), "\n");
+  }
+  const auto commands = app->get_subcommands();
+  return absl::StrCat(message, "See `warpline ",
+                      commands.empty() ? "" : commands[0]->get_name() + " ", "--help`.\n");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Token sampling and half-precision GEMM on a Warpline server.", "warpline");
   app.set_version_flag("--version", "warpline " WARPLINE_VERSION);
   app.footer(kExamples)->require_subcommand(0, 1)->fallthrough();
   app.get_formatter()->column_width(36);
-  app.failure_message([](const CLI::App* app, const CLI::Error& error) {
-    const auto commands = app->get_subcommands();
-    return absl::StrCat("warpline: ", error.what(), "\nSee `warpline ",
-                        commands.empty() ? "" : commands[0]->get_name() + " ", "--help`.\n");
-  });
+  app.failure_message(UsageError);
   ConnectionFlags connection;
   AddConnection(app, connection);
 

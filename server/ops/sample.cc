@@ -205,7 +205,9 @@ class SampleJob : public Job {
     } else if (!skip_bad_rows_) {
       return Invalid(source_.input.field, ": row ", source_.input.first_row + row,
                      source_.head ? ", multiplied by the weights, " : " ",
-                     Reason(result.status, source_.kind), "; skip_bad_rows serves the other rows");
+                     Reason(result.status, source_.kind),
+                     result.status == RowStatus::kNegative ? " (are these logits?)" : "",
+                     "; skip_bad_rows serves the other rows");
     }
     return absl::OkStatus();
   }

@@ -46,6 +46,9 @@ def test_version_and_info(run):
         ([], "Subcommands"),
         (["smaple"], "smaple"),
         (["sample"], "--probs"),
+        (["sample", "--logit", "l"], "`--logit l`"),
+        (["sample", "--logits", "l", "--topk", "5"], "`--topk 5`"),
+        (["info", "--timeout", "5s"], "expected a number"),
         (["sample", "--probs", "p", "--logits", "l"], "Exactly 1"),
         (["sample", "--hidden", "h"], "--weights"),
         (["sample", "--probs", "p", "--seed", ""], "--seed"),
@@ -83,6 +86,10 @@ def test_mutual_tls(bin_dir, start_server, certificates, tmp_path):
         "WARPLINE_TLS_SERVER_NAME": "localhost",
     }
     assert "replica" in run("info").stdout
+
+
+def test_logits_given_as_probabilities(run):
+    assert "are these logits?" in run.error("sample", "--probs", -WEIGHTS)
 
 
 def test_timeout(run, start_server):
