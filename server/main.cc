@@ -18,7 +18,12 @@ absl::StatusOr<Hardware> Open(const Config& config, const Log& log) {
     return Hardware{CreateCpuBackend(config.devices.size())};
   }
 #ifdef WARPLINE_CUDA
-  WARPLINE_ASSIGN_OR_RETURN(auto backend, CreateCudaBackend({config.devices, !config.no_cublas}));
+  const auto warn = [&log](const absl::Status& status) {
+    log.Write(Log::Level::kWarning, "serving without cuBLASLt: large GEMMs will be slower",
+              {{"error", std::string(status.message())}});
+  };
+  WARPLINE_ASSIGN_OR_RETURN(auto backend,
+                            CreateCudaBackend({config.devices, !config.no_cublas, warn}));
   return Hardware{std::move(backend), CreateCpuBackend()};
 #else
   return absl::FailedPreconditionError(

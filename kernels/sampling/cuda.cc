@@ -22,8 +22,8 @@ std::span<const RowParams> HostParams(const SampleArgs& args) {
 
 class Sampler final : public CudaSampler {
  public:
-  Sampler(int multiprocessors, DeviceMemory edited)
-      : multiprocessors_(multiprocessors), edited_(std::move(edited)) {}
+  Sampler(int multiprocessors, int most_blocks, DeviceMemory edited)
+      : multiprocessors_(multiprocessors), most_blocks_(most_blocks), edited_(std::move(edited)) {}
 
   absl::Status Run(const SampleArgs& args, cudaStream_t stream) override {
     if (args.rows == 0) return absl::OkStatus();
@@ -51,7 +51,7 @@ class Sampler final : public CudaSampler {
     const int most_tiles = whole_rows ? 32 : large_k ? 64 : kMaxTilesPerBlock;
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
     const auto should_double = [&](int blocks) {
-      if (blocks == kMaxBlocksPerRow || tiles < 8 * blocks) return false;
+      if (2 * blocks > most_blocks_ || tiles < 8 * blocks) return false;
       // Fill the GPU, and twice over while blocks have much to do.
       const int fills = blocks <= (whole_rows ? 4 : 2) ? 2 : 1;
       return tiles > blocks * most_tiles || 2 * blocks * args.rows <= fills * multiprocessors_;
@@ -85,6 +85,7 @@ class Sampler final : public CudaSampler {
   }
 
   const int multiprocessors_;
+  const int most_blocks_;  // In a cluster.
   const DeviceMemory edited_;
 };
 
@@ -97,9 +98,13 @@ absl::StatusOr<std::unique_ptr<CudaSampler>> CudaSampler::Create() {
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
   WARPLINE_RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  WARPLINE_RETURN_IF_ERROR(sampling::PrepareKernels());
+  WARPLINE_ASSIGN_OR_RETURN(const int most_blocks, sampling::PrepareKernels());
+  if (most_blocks < 8) {
+    return absl::FailedPreconditionError(
+        "the sampler needs clusters of 8 blocks; this GPU, or this slice of one, has fewer");
+  }
   WARPLINE_ASSIGN_OR_RETURN(DeviceMemory edited, AllocateDevice(sampling::kEditedBytes));
-  return std::make_unique<sampling::Sampler>(multiprocessors, std::move(edited));
+  return std::make_unique<sampling::Sampler>(multiprocessors, most_blocks, std::move(edited));
 }
 
 }  // namespace warpline::kernels

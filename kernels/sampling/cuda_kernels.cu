@@ -169,10 +169,14 @@ absl::Status LaunchRows(RowKernel kernel, const SampleArgs& args, const Plan& pl
 
 }  // namespace
 
-absl::Status PrepareKernels() {
+absl::StatusOr<int> PrepareKernels() {
   // No plan needs more than the largest inboxes beside the largest share of a row.
   const int most_bytes = Layout::For(kMaxTilesPerBlock * kTile, {}).end +
                          2 * MaxTiles(kMaxVocabulary) * sizeof(uint64_t);
+  const cudaLaunchConfig_t largest = {.gridDim = dim3(kMaxBlocksPerRow),
+                                      .blockDim = dim3(kThreads),
+                                      .dynamicSmemBytes = static_cast<size_t>(most_bytes)};
+  int most_blocks = kMaxBlocksPerRow;
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     const Kernels kernels = KernelsFor(dtype);
     for (const RowKernel kernel : {kernels.draw, kernels.logprobs}) {
@@ -180,12 +184,16 @@ absl::Status PrepareKernels() {
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
       WARPLINE_RETURN_IF_CUDA_ERROR(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+      int blocks = 0;
+      WARPLINE_RETURN_IF_CUDA_ERROR(
+          cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &largest));
+      if (blocks < most_blocks) most_blocks = blocks;
     }
     // Loading it at its first launch would allocate, and wait for other streams.
     cudaFuncAttributes attributes;
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaFuncGetAttributes(&attributes, kernels.edit));
   }
-  return absl::OkStatus();
+  return most_blocks;
 }
 
 absl::Status LaunchDraw(const SampleArgs& args, const Plan& plan, cudaStream_t stream) {

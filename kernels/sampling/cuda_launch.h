@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/sampling/args.h"
 
 namespace warpline::kernels::sampling {
@@ -27,7 +27,8 @@ struct Plan {
 };
 
 // Loads the kernels on the current device and raises their limits.
-absl::Status PrepareKernels();
+// Returns the most blocks that a cluster can have there: only 8 is promised on every device.
+absl::StatusOr<int> PrepareKernels();
 
 // Writes each row's token and status. Masks and edits are not applied.
 absl::Status LaunchDraw(const SampleArgs& args, const Plan& plan, cudaStream_t stream);

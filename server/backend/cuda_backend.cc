@@ -102,14 +102,16 @@ class CudaStream : public Stream {
 
 class CudaBackend : public Backend {
  public:
-  absl::Status AddDevice(int ordinal, const kernels::CudaGemmOptions& options) {
+  absl::Status AddDevice(int ordinal, const CudaOptions& options) {
     cudaDeviceProp properties;
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&properties, ordinal));
     const DeviceInfo info{properties.name, absl::StrCat(properties.major, ".", properties.minor),
                           static_cast<int64_t>(properties.totalGlobalMem)};
-    if (properties.major < 9) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          info.name, " has compute capability ", info.compute_capability, "; 9.0 is the least"));
+    // Consumer cards have the instructions, but too little shared memory.
+    if (properties.major < 9 || properties.sharedMemPerBlockOptin < size_t{128} << 10) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(info.name, " has compute capability ", info.compute_capability,
+                       "; Warpline needs 9.x or 10.x, such as an H100 or a B200"));
     }
     if (!devices_.empty() && devices_.front().name != info.name) {
       return absl::FailedPreconditionError(absl::StrCat("--devices mixes ", devices_.front().name,
@@ -118,7 +120,12 @@ class CudaBackend : public Backend {
     // One for each GPU, however often it is listed: it may have to order all of that GPU's GEMMs.
     if (!gemms_.contains(ordinal)) {
       WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal));
-      WARPLINE_ASSIGN_OR_RETURN(gemms_[ordinal], kernels::CudaGemm::Create(options));
+      WARPLINE_ASSIGN_OR_RETURN(gemms_[ordinal],
+                                kernels::CudaGemm::Create({.use_cublas = options.use_cublas}));
+      // With no rows to plan for, this only says whether planning works.
+      if (const absl::Status status = gemms_[ordinal]->Plan({}).status(); !status.ok()) {
+        options.on_no_cublas(status);
+      }
     }
     ordinals_.push_back(ordinal);
     devices_.push_back(info);
@@ -166,7 +173,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const CudaOptions& op
       return absl::InvalidArgumentError(
           absl::StrCat("--devices: there is no GPU ", ordinal, "; this machine shows ", count));
     }
-    WARPLINE_RETURN_IF_ERROR(backend->AddDevice(ordinal, {.use_cublas = options.use_cublas}));
+    WARPLINE_RETURN_IF_ERROR(backend->AddDevice(ordinal, options));
   }
   return backend;
 }

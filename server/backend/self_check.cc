@@ -1,11 +1,13 @@
 #include "server/backend/self_check.h"
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <random>
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "tensor/half.h"
 #include "tensor/status_macros.h"
 
@@ -15,6 +17,10 @@ namespace {
 using kernels::InputKind;
 using kernels::RowParams;
 using kernels::RowResult;
+using kernels::TokenEdit;
+using kernels::TokenLogprob;
+
+constexpr int32_t kTopLogprobs = 3;
 
 // Writes the same `count` values, from `low` to `low` + `width`, on every call.
 void Fill(std::byte* out, int64_t count, DType dtype, float low, float width) {
@@ -74,43 +80,65 @@ absl::Status CheckGemm(Stream& stream, Stream& reference, const kernels::GemmArg
   return absl::OkStatus();
 }
 
-// With `mixed`, successive rows take each kind of filter in turn.
+// With `mixed`, successive rows take each kind of option in turn.
 RowParams ParamsFor(int64_t row, InputKind kind, bool mixed) {
   const RowParams kinds[] = {{.top_k = 50},   {.top_k = 1},    {.top_k = 1000, .top_p = 0.9F},
-                             {.top_p = 0.5F}, {.min_p = 0.7F}, {}};
+                             {.top_p = 0.5F}, {.min_p = 0.7F}, {.top_logprobs = kTopLogprobs}};
   RowParams params = kinds[mixed ? row % std::size(kinds) : 0];
   params.seed = row;
-  if (kind == InputKind::kLogits) params.temperature = 0.7F;
+  if (kind == InputKind::kProbs) return params;
+  params.temperature = 0.7F;
+  if (mixed && row % 4 == 0) params.first_mask_word = 0;
+  if (mixed && row % 5 == 0) params.edit_count = 1;
   return params;
 }
 
-absl::StatusOr<const RowResult*> Sample(Stream& stream, kernels::SampleArgs args, bool mixed) {
+// Each row's token, and then the bits of what else it asked for.
+absl::StatusOr<std::vector<std::vector<int32_t>>> Sample(Stream& stream, kernels::SampleArgs args,
+                                                         bool mixed) {
   const auto& [input, output, scratch] = stream.buffers();
   const int64_t elements = args.rows * args.vocabulary;
-  const int64_t params_offset = AlignUp(elements * ElementBytes(args.dtype));
+  const int64_t params_at = AlignUp(elements * ElementBytes(args.dtype));
+  const int64_t edit_at = AlignUp(params_at + args.rows * sizeof(RowParams));
+  const int64_t top_at = AlignUp(args.rows * sizeof(RowResult));
   Fill(input.host, elements, args.dtype, 0, 8);
-  auto* params = reinterpret_cast<RowParams*>(input.host + params_offset);
+  auto* params = reinterpret_cast<RowParams*>(input.host + params_at);
   for (int64_t row = 0; row < args.rows; ++row) params[row] = ParamsFor(row, args.kind, mixed);
+  *reinterpret_cast<TokenEdit*>(input.host + edit_at) = {.token = 3, .bias = 9};
   args.input = input.device;
   args.row_stride = args.vocabulary;
-  args.params = reinterpret_cast<const RowParams*>(input.device + params_offset);
+  args.params = reinterpret_cast<const RowParams*>(input.device + params_at);
   args.host_params = params;
+  args.edits = reinterpret_cast<const TokenEdit*>(input.device + edit_at);
+  args.masks = reinterpret_cast<const uint32_t*>(input.device);  // Any random bits will do.
   args.results = reinterpret_cast<RowResult*>(output.device);
-  WARPLINE_RETURN_IF_ERROR(Launch(stream, params_offset + args.rows * sizeof(RowParams), args,
-                                  args.rows * sizeof(RowResult)));
-  return reinterpret_cast<const RowResult*>(output.host);
+  args.top = reinterpret_cast<TokenLogprob*>(output.device + top_at);
+  args.top_stride = kTopLogprobs;
+  WARPLINE_RETURN_IF_ERROR(Launch(stream, edit_at + sizeof(TokenEdit), args,
+                                  top_at + args.rows * kTopLogprobs * sizeof(TokenLogprob)));
+  const auto* results = reinterpret_cast<const RowResult*>(output.host);
+  const auto* top = reinterpret_cast<const TokenLogprob*>(output.host + top_at);
+  std::vector<std::vector<int32_t>> answers(args.rows);
+  for (int64_t row = 0; row < args.rows; ++row) {
+    answers[row] = {results[row].token};
+    for (int i = 0; i < params[row].top_logprobs; ++i) {
+      const TokenLogprob& entry = top[row * kTopLogprobs + i];
+      answers[row].insert(answers[row].end(), {entry.token, std::bit_cast<int32_t>(entry.logprob)});
+    }
+  }
+  return answers;
 }
 
 absl::Status CheckSampler(Stream& stream, Stream& reference, const kernels::SampleArgs& args,
                           bool mixed) {
-  WARPLINE_ASSIGN_OR_RETURN(const RowResult* got, Sample(stream, args, mixed));
-  WARPLINE_ASSIGN_OR_RETURN(const RowResult* want, Sample(reference, args, mixed));
+  WARPLINE_ASSIGN_OR_RETURN(const auto got, Sample(stream, args, mixed));
+  WARPLINE_ASSIGN_OR_RETURN(const auto want, Sample(reference, args, mixed));
   for (int64_t row = 0; row < args.rows; ++row) {
-    if (got[row].token != want[row].token) {
-      return absl::InternalError(absl::StrFormat(
-          "sampling %s [%d, %d] gives token %d for row %d, but the CPU gives %d",
-          DTypeName(args.dtype), args.rows, args.vocabulary, got[row].token, row, want[row].token));
-    }
+    if (got[row] == want[row]) continue;
+    return absl::InternalError(
+        absl::StrFormat("sampling %s [%d, %d] gives token %s for row %d, but the CPU gives %s",
+                        DTypeName(args.dtype), args.rows, args.vocabulary,
+                        absl::StrJoin(got[row], " "), row, absl::StrJoin(want[row], " ")));
   }
   return absl::OkStatus();
 }
@@ -118,17 +146,18 @@ absl::Status CheckSampler(Stream& stream, Stream& reference, const kernels::Samp
 }  // namespace
 
 absl::Status CheckKernels(Stream& stream, Stream& reference) {
-  constexpr int64_t kShapes[][3] = {{1, 1024, 1024}, {16, 512, 2048}, {30, 256, 512},
-                                    {64, 512, 512},  {300, 384, 256}, {7, 131, 77}};
+  // The wide shapes reach the warp tiles that only a full GPU selects.
+  constexpr int64_t kShapes[][3] = {{1, 1024, 2048}, {30, 256, 512},  {300, 384, 256},
+                                    {7, 131, 77},    {1, 16384, 512}, {32, 16384, 512},
+                                    {65, 16384, 512}};
   for (const auto& [m, n, k] : kShapes) {
     for (const DType operand : {DType::kF16, DType::kBF16}) {
-      for (const DType result : {operand, DType::kF32}) {
-        WARPLINE_RETURN_IF_ERROR(CheckGemm(
-            stream, reference, {.operand = operand, .result = result, .m = m, .n = n, .k = k}));
-      }
+      const DType result = (m + static_cast<int>(operand)) % 2 == 0 ? operand : DType::kF32;
+      WARPLINE_RETURN_IF_ERROR(CheckGemm(
+          stream, reference, {.operand = operand, .result = result, .m = m, .n = n, .k = k}));
     }
   }
-  constexpr int32_t kBatches[][2] = {{6, 128256}, {12, 50257}, {300, 2000}};
+  constexpr int32_t kBatches[][2] = {{1, 128256}, {6, 128256}, {12, 50257}, {300, 2000}};
   for (const auto& [rows, vocabulary] : kBatches) {
     for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
       for (const InputKind kind : {InputKind::kProbs, InputKind::kLogits}) {

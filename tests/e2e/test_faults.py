@@ -213,6 +213,10 @@ def test_a_device_with_wrong_values_is_refused(start_faulty, kernel, words):
         start_faulty(env={"WARPLINE_FAULT": kernel})
 
 
+def test_a_sound_device_passes_the_self_check(start_faulty):
+    assert_recovered(start_faulty(env={"WARPLINE_FAULT": "none"}))
+
+
 def test_sigterm_finishes_admitted_work_and_ends_the_rest(start_faulty):
     server = start_faulty("--drain-delay", "1.5", "--drain-timeout", "3")
     stub = connect(server)

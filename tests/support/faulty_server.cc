@@ -5,7 +5,7 @@
 //   oom, error      fail the next launch in a way that the device survives
 //   lose            fail the next launch as a lost device does
 //   wild            give the next GEMM an address that is not mapped
-// WARPLINE_FAULT=gemm or sample makes that kernel give wrong values from the start.
+// WARPLINE_FAULT turns the self-check on; gemm or sample also makes that kernel give wrong values.
 
 #include <unistd.h>
 

@@ -193,8 +193,11 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
         MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
                                sums);
       }
-      __syncwarp();
-      if (lane == 0) ptx::Arrive(ring.free());
+      if (step + p.stages < p.steps) {
+        ptx::FenceLoads();
+        __syncwarp();
+        if (lane == 0) ptx::Arrive(ring.free());
+      }
       ring.Advance();
     }
 #pragma unroll

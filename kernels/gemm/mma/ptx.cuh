@@ -20,6 +20,9 @@ __device__ inline void PublishBarriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Keeps the copy engine from overwriting shared memory that this thread's loads have yet to read.
+__device__ inline void FenceLoads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void Arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -90,7 +90,12 @@ TEST_P(GemmTest, MatchesFloat64WhenOneDimensionIsHuge) {
   Check({2, 1 << 20, 8}, DType::kF16);
   Check({40, 20001, 200}, DType::kBF16);
   Check({70001, 5, 24}, DType::kF16);
+  Check({2'000'000, 1, 1}, DType::kF16);
   Check({9, 9, (1 << 20) - 1}, DType::kF16, {.f32 = true});
+}
+
+TEST_P(GemmTest, MatchesFloat64AtTheLongestSumsThatAreNotChunked) {
+  for (const int64_t k : {14336, 16384}) Check({16, 256, k}, DType::kF16, {.f32 = true});
 }
 
 TEST_P(GemmTest, LongSumsThatCancelDoNotDrift) {
@@ -107,7 +112,7 @@ TEST_P(GemmTest, LongSumsThatCancelDoNotDrift) {
 }
 
 TEST_P(GemmTest, EmptyDimensionsGiveZerosOrNothing) {
-  for (const Shape& shape : {Shape{5, 7, 0}, {0, 64, 64}, {5, 0, 64}}) {
+  for (const Shape& shape : {Shape{5, 7, 0}, {2'000'000, 1, 0}, {0, 64, 64}, {5, 0, 64}}) {
     Check(shape, DType::kF16, {.spare_columns = 2});
     Check(shape, DType::kBF16, {.f32 = true});
   }

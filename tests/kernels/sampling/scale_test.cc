@@ -134,13 +134,18 @@ TEST(SamplingScale, EveryPathMatchesTheCpu) {
 TEST(SamplingScale, EveryPlanMatchesTheCpu) {
   WARPLINE_NEEDS_GPU();
   std::vector<sampling::Plan> plans;
-  for (int32_t blocks = 1; blocks <= sampling::kMaxBlocksPerRow; blocks *= 2) {
+  const int most_blocks = sampling::PrepareKernels().value();
+  RecordProperty("most_blocks", most_blocks);
+  for (int32_t blocks = 1; blocks <= most_blocks; blocks *= 2) {
     plans.insert(plans.end(), {{blocks, 512}, {blocks, sampling::kMaxCandidates}});
   }
   ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 600), plans);
   ExpectPlansToMatchTheCpu(RandomBatch({}, 50257, 400), plans);
   ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits}, 128256, 150), plans);
   ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 80), plans);
+  // The largest share of a row that one block takes, and the largest row on a portable cluster.
+  ExpectPlansToMatchTheCpu(RandomBatch({}, 163839, 20), {{1, sampling::kMaxCandidates}});
+  ExpectPlansToMatchTheCpu(RandomBatch({}, kMaxVocabulary, 12), {{8, sampling::kMaxCandidates}});
 }
 
 TEST(SamplingScale, OffsetsPassTwoToThe31OnCuda) {
