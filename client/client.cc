@@ -1,9 +1,9 @@
 #include "warpline/client.h"
 
+#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "client/async_calls.h"
@@ -23,16 +23,19 @@ absl::Status CheckRange(const char* field, int64_t value, int64_t most) {
   return absl::InvalidArgumentError(absl::StrCat(field, ": got ", value, ", expected 1 to ", most));
 }
 
-// gRPC would take a port modulo 65,536, and connect to whatever is there.
+// gRPC would take a port's leading digits modulo 65,536, and connect to whatever is there.
 absl::Status CheckTarget(absl::string_view target) {
   if (target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
-  if (absl::StartsWith(target, "unix:")) return absl::OkStatus();
-  for (const absl::string_view address : absl::StrSplit(target, ',')) {
+  if (absl::StartsWith(target, "unix:") || absl::StartsWith(target, "unix-abstract:")) {
+    return absl::OkStatus();
+  }
+  for (const absl::string_view address : absl::StrSplit(target, absl::ByAnyChar(",/"))) {
     const size_t colon = address.rfind(':');
-    int64_t port = 0;
-    if (colon != address.npos && absl::SimpleAtoi(address.substr(colon + 1), &port)) {
-      WARPLINE_RETURN_IF_ERROR(CheckRange("the target's port", port, 65535));
-    }
+    if (colon == address.npos || absl::EndsWith(address, "]")) continue;
+    const std::string text(address.substr(colon + 1));
+    char* end = nullptr;
+    const int64_t port = std::strtoll(text.c_str(), &end, 10);
+    if (end != text.c_str()) WARPLINE_RETURN_IF_ERROR(CheckRange("the target's port", port, 65535));
   }
   return absl::OkStatus();
 }

@@ -12,6 +12,8 @@ namespace {
 
 // Keeps a piece of very short rows inside the server's limits on rows and on fields.
 constexpr int64_t kMaxPieceRows = 16384;
+// Half of what the server takes in one message, apart from tensors.
+constexpr int64_t kMaxListBytes = int64_t{16} << 20;
 
 // A call too small to give every connection a whole piece is cut finer, to a point.
 int64_t PieceRows(const ClientOptions& options, int64_t rows, int64_t row_bytes) {
@@ -32,23 +34,39 @@ void Add(const v1::Timing& piece, double round_trip_us, Timing& sum) {
 
 }  // namespace
 
-Pieces::Pieces(const Session& session, int64_t rows, int64_t row_bytes)
+Pieces::Pieces(const Session& session, int64_t rows, int64_t row_bytes,
+               std::vector<int64_t> list_bytes)
     : rows_(rows),
+      row_bytes_(row_bytes),
       piece_rows_(PieceRows(session.options, rows, row_bytes)),
-      count_(std::max<int64_t>(rows - 1, 0) / piece_rows_ + 1),
-      width_(static_cast<int>(std::min<int64_t>(count_, session.options.connections))) {}
+      room_with_lists_(std::min(session.options.piece_bytes, kMaxListBytes)),
+      list_bytes_(std::move(list_bytes)) {
+  for (int64_t end = EndOfPiece(0); end < rows && width_ < session.options.connections; ++width_) {
+    end = EndOfPiece(end);
+  }
+}
+
+int64_t Pieces::EndOfPiece(int64_t first) const {
+  const int64_t end = first + std::min(piece_rows_, rows_ - first);
+  if (list_bytes_.empty()) return end;
+  for (int64_t row = first, bytes = 0; row < end; ++row) {
+    bytes += row_bytes_ + list_bytes_[row];
+    if (bytes > room_with_lists_) return std::max(row, first + 1);
+  }
+  return end;
+}
 
 void Pieces::Drain(absl::FunctionRef<absl::Status(RowRange)> body) {
   std::unique_lock lock(mutex_);
-  while (next_ < count_ && status_.ok()) {
-    const int64_t index = next_++;
+  while (next_ < std::max<int64_t>(rows_, 1) && status_.ok()) {
+    const RowRange rows{next_, EndOfPiece(next_) - next_};
+    next_ += std::max<int64_t>(rows.count, 1);
     lock.unlock();
-    const int64_t first = index * piece_rows_;
-    absl::Status status = body({first, std::min(piece_rows_, rows_ - first)});
+    absl::Status status = body(rows);
     lock.lock();
-    if (!status.ok() && (status_.ok() || index < failed_)) {
+    if (!status.ok() && (status_.ok() || rows.first < failed_)) {
       status_ = std::move(status);
-      failed_ = index;
+      failed_ = rows.first;
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -18,7 +19,9 @@ namespace warpline::client {
 // Thread-safe.
 class Pieces {
  public:
-  Pieces(const Session& session, int64_t rows, int64_t row_bytes);
+  // `list_bytes` is empty, or what each row's token lists add to `row_bytes`.
+  Pieces(const Session& session, int64_t rows, int64_t row_bytes,
+         std::vector<int64_t> list_bytes = {});
 
   // How many pieces to have under way: one for each connection. A second only queues behind it.
   int width() const { return width_; }
@@ -30,10 +33,14 @@ class Pieces {
   const absl::Status& status() const { return status_; }
 
  private:
+  int64_t EndOfPiece(int64_t first) const;
+
   const int64_t rows_;
+  const int64_t row_bytes_;
   const int64_t piece_rows_;
-  const int64_t count_;
-  const int width_;
+  const int64_t room_with_lists_;
+  const std::vector<int64_t> list_bytes_;
+  int width_ = 1;
   std::mutex mutex_;
   int64_t next_ = 0;
   int64_t failed_ = 0;

@@ -61,14 +61,26 @@ absl::Status CheckLengths(const SampleArgs& args, int64_t rows) {
                              : absl::OkStatus();
 }
 
-// What the options that can be large add to a row, on average.
-int64_t OptionBytesPerRow(const SampleArgs& args, int64_t rows) {
-  int64_t words = 0;
-  for (const LogitBias& bias : args.logit_bias) words += 2 * std::ssize(bias.tokens);
-  for (const auto& tokens : args.prompt_tokens) words += std::ssize(tokens);
-  for (const auto& tokens : args.output_tokens) words += std::ssize(tokens);
-  if (args.allowed_tokens) words += args.allowed_tokens->rows * args.allowed_tokens->columns;
-  return 4 * words / std::max<int64_t>(rows, 1);
+// What a row's own mask and its log-probabilities add to it.
+int64_t OptionBytes(const SampleArgs& args) {
+  constexpr int64_t kLogprobBytes = 32;  // As the server counts them against its memory.
+  const auto& mask = args.allowed_tokens;
+  return (mask && mask->rows > 1 ? RowBytes(*mask) : 0) +
+         kLogprobBytes * std::max(args.logprobs.value_or(0), 0);
+}
+
+// What each row's own token lists add to it. Empty if no row has its own.
+std::vector<int64_t> ListBytes(const SampleArgs& args) {
+  std::vector<int64_t> bytes;
+  const auto add = [&](const auto& lists, const auto& words) {
+    if (lists.size() <= 1) return;
+    bytes.resize(lists.size());
+    for (size_t row = 0; row < lists.size(); ++row) bytes[row] += 4 * words(lists[row]);
+  };
+  add(args.logit_bias, [](const LogitBias& bias) { return 2 * std::ssize(bias.tokens); });
+  add(args.prompt_tokens, std::ranges::ssize);
+  add(args.output_tokens, std::ranges::ssize);
+  return bytes;
 }
 
 // The part of an option of `length` values that goes with `rows`.
@@ -152,7 +164,7 @@ absl::StatusOr<SampleResult> Sample(Session& session, Call& call, const SampleAr
     const std::lock_guard lock(mutex);
     return (responses[rows.first] = std::move(*reply.message.mutable_sample())).timing();
   };
-  Pieces pieces(session, matrix.rows, RowBytes(matrix) + OptionBytesPerRow(args, matrix.rows));
+  Pieces pieces(session, matrix.rows, RowBytes(matrix) + OptionBytes(args), ListBytes(args));
   WARPLINE_ASSIGN_OR_RETURN(result.timing, RunPieces(session, call, pieces, args.weights, run));
   for (const auto& [first_row, response] : responses) Collect(response, result);
   return result;

@@ -184,6 +184,37 @@ TEST_F(ResultsTest, BitsAreTheSameHoweverCutAndMerged) {
   }
 }
 
+TEST(CuttingTest, TokenListsAndRepliesCountTowardsAPiece) {
+  const ServerProcess server({"--max-message-bytes", "1MiB", "--max-admitted-bytes", "8MiB"});
+  const Client client = Connect(server.address(), {.connections = 1, .piece_bytes = 1 << 19});
+  const Floats logits(8000, 2);
+  EXPECT_THAT(client.Sample({.logits = logits.view(), .logprobs = 32}), Succeeds());
+
+  SampleArgs args{.logits = logits.view(), .top_k = {1}, .presence_penalty = {1}};
+  args.output_tokens.assign(20, std::vector<int32_t>(70'000, 0));
+  args.output_tokens.resize(logits.rows);
+  std::vector<int64_t> expected(20, 1);
+  expected.resize(logits.rows);
+  const auto result = client.Sample(args);
+  ASSERT_THAT(result, Succeeds());
+  EXPECT_TRUE(result->tokens == expected);
+}
+
+// Create does not connect, and no call is made here.
+TEST(TargetTest, APortThatGrpcWouldWrapIsRefused) {
+  for (const char* target : {"127.0.0.1:65536", "127.0.0.1:-1", "127.0.0.1:99999x",
+                             "[::1]:99999999999999999999", "ipv4:127.0.0.1:99999,127.0.0.1:1",
+                             "dns:///localhost:99999/", "dns://127.0.0.1:99999/localhost:1"}) {
+    EXPECT_THAT(Client::Create({.target = target}),
+                Fails(StatusCode::kInvalidArgument, "expected 1 to 65535"))
+        << target;
+  }
+  for (const char* target :
+       {"127.0.0.1:65535", "[::1]:1", "[::1]", "unix:a:99999", "unix-abstract:99999"}) {
+    EXPECT_THAT(Client::Create({.target = target}), Succeeds()) << target;
+  }
+}
+
 TEST_F(ResultsTest, BadArgumentsAreNamedInTermsOfTheWholeCall) {
   const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
   const Floats x = Floats::Random(4, 8, 13);
@@ -205,7 +236,6 @@ TEST_F(ResultsTest, BadArgumentsAreNamedInTermsOfTheWholeCall) {
               invalid("c is [4, 3] but the result is [4, 5]"));
   EXPECT_THAT(Multiply(by_row_, {.a = x.view(), .weights = whole_.Temporary(b.view()).value()}, 5),
               invalid("only the client that made it"));
-  EXPECT_THAT(Client::Create({.target = "127.0.0.1:99999"}), invalid("port: got 99999"));
   EXPECT_THAT(Client::Create({.connections = 0}), invalid("connections: got 0"));
   EXPECT_THAT(Client::Create({.metadata = {{"x-request-id", "a\nb"}}}), invalid("x-request-id"));
   EXPECT_THAT(by_row_.Sample(OneHot()).value().tokens, ElementsAre(2));
