@@ -64,6 +64,9 @@ class GrpcStream final : public Stream {
     return reply;
   }
 
+  // gRPC does this to a call that arrives as its server stops, which shows that one was there.
+  bool cancelled_by_server() const { return cancelled_by_server_; }
+
   const std::string& replica() const override { return replica_; }
   bool readable() const override { return reading_ && !pending_[kRead]; }
 
@@ -129,6 +132,7 @@ class GrpcStream final : public Stream {
   absl::Status Ended(Call& call, absl::Time give_up) {
     rpc_->Finish(&status_, Begin(kFinish));
     WARPLINE_RETURN_IF_ERROR(Complete(call, kFinish, give_up));
+    cancelled_by_server_ = status_.error_code() == grpc::CANCELLED;
     switch (status_.error_code()) {
       case grpc::OK:
       case grpc::CANCELLED:
@@ -149,6 +153,7 @@ class GrpcStream final : public Stream {
   bool reading_ = false;  // A read has begun whose message Receive has not returned.
   grpc::ByteBuffer incoming_;
   grpc::Status status_;
+  bool cancelled_by_server_ = false;
   std::string replica_;
 };
 
@@ -221,15 +226,17 @@ class GrpcTransport final : public Transport {
 
   absl::StatusOr<std::unique_ptr<Stream>> OpenRun(Call& call, const Channel& channel) override {
     auto stream = std::make_unique<GrpcStream>(channel, "Run", options_.metadata);
-    WARPLINE_RETURN_IF_ERROR(stream->AwaitReplica(call));
-    answered_ = true;
+    const absl::Status status = stream->AwaitReplica(call);
+    if (status.ok() || stream->cancelled_by_server()) answered_ = true;
+    WARPLINE_RETURN_IF_ERROR(status);
     return stream;
   }
 
   absl::StatusOr<absl::Cord> Unary(Call& call, const Channel& channel, const std::string& method,
                                    absl::Cord request) override {
-    auto reply = GrpcStream(channel, method, options_.metadata).Unary(call, std::move(request));
-    if (reply.ok()) answered_ = true;
+    GrpcStream stream(channel, method, options_.metadata);
+    auto reply = stream.Unary(call, std::move(request));
+    if (reply.ok() || stream.cancelled_by_server()) answered_ = true;
     return reply;
   }
 

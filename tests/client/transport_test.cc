@@ -1,4 +1,9 @@
-// TLS and Unix sockets.
+// TLS, Unix sockets and the errors that come from gRPC itself.
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
 
 #include <cstdlib>
 #include <filesystem>
@@ -81,6 +86,27 @@ TEST_F(TransportTest, BadTlsFilesAreNamedAtOnce) {
               Fails(StatusCode::kInvalidArgument, "not a PEM file"));
   EXPECT_THAT(Client::Create({.tls = {{.cert = Path("client.crt")}}}),
               Fails(StatusCode::kInvalidArgument, "go together"));
+}
+
+// Does to every call what gRPC does to one that arrives as its server stops.
+class CancellingService : public grpc::CallbackGenericService {
+  struct Reactor : grpc::ServerGenericBidiReactor {
+    Reactor() { Finish(grpc::Status::CANCELLED); }
+    void OnDone() override { delete this; }
+  };
+  Reactor* CreateReactor(grpc::GenericCallbackServerContext*) override { return new Reactor; }
+};
+
+TEST_F(TransportTest, AServersCancellationIsRetriedEvenInAFirstCall) {
+  const std::string target = "unix:" + Path("socket");
+  CancellingService service;
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort(target, grpc::InsecureServerCredentials())
+                          .RegisterCallbackGenericService(&service)
+                          .BuildAndStart();
+  const ClientOptions brief{.retry_for = absl::Milliseconds(20)};
+  EXPECT_THAT(Connect(target, brief).Sample(OneHot()), Fails(StatusCode::kUnavailable, "gave up"));
+  EXPECT_THAT(Connect(target, brief).Info(), Fails(StatusCode::kUnavailable, "gave up"));
 }
 
 }  // namespace
