@@ -2,7 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import hashlib
+import shutil
+import time
 from dataclasses import replace
 
 import grpc
@@ -10,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import warpline
-from harness import Certificates
+from harness import Certificates, wait_until
 from python_clients import FORMS, connect
 from warpline.v1 import warpline_pb2 as pb
 from warpline.v1 import warpline_pb2_grpc
@@ -188,6 +191,51 @@ def test_long_token_lists_count_towards_the_size_of_a_range(form, start_server):
     assert result.tokens.tolist() == [1] * 64
 
 
+def test_long_token_lists_may_be_bunched_in_a_few_rows(form, start_server):
+    server = start_server("--max-message-bytes", "1MiB")
+    seen = [[0] * 70_000] * 20 + [[]] * 4000
+    with connect(form, server.target, piece_bytes=2**19) as client:
+        logits = np.zeros((len(seen), 2))
+        result = client.sample(logits=logits, output_tokens=seen, presence_penalty=1, top_k=1)
+    assert result.tokens.tolist() == [1] * 20 + [0] * 4000
+
+
+def test_results_count_towards_the_size_of_a_range(form, start_server):
+    server = start_server("--max-message-bytes", "1MiB", "--max-admitted-bytes", "4MiB")
+    with connect(form, server.target, piece_bytes=2**20, connections=1) as client:
+        result = client.sample(np.ones((3000, 2)), logprobs=32)
+        assert [list(top) for top in result.top_logprobs] == [[0, 1]] * 3000
+        a, b = np.ones((600, 1)), np.ones((1024, 1))
+        assert (client.gemm(a, b, result_dtype="float32") == 1).all()
+
+
+def test_a_mask_of_bools_must_match_the_vocabulary(client):
+    """These lengths fill the same number of words, so the server cannot tell."""
+    head = normal(VOCABULARY, 8)
+    for inputs in ({"logits": head.T}, {"hidden": head, "weights": head}):
+        for length in (VOCABULARY - 1, VOCABULARY + 1):
+            with pytest.raises(ValueError, match=f"got {length} bools for a vocabulary of 100"):
+                client.sample(**inputs, allowed_tokens=np.ones(length, bool))
+
+
+@pytest.mark.parametrize(("name", "ulp"), [("f16", 2.0**-10), ("bf16", 2.0**-7)])
+def test_a_float64_operand_is_rounded_once(client, name, ulp):
+    dtype = np.float16 if name == "f16" else ml_dtypes.bfloat16
+    # Rounding to float32 would make ties of those that are just off one.
+    x = 1 + ulp * np.array([[0.5 + 2**-30, 1.5 - 2**-30, 0.5, 1.5, 0]])
+    rounded = 1 + ulp * np.array([[1, 1, 0, 2, 0]])
+    x, rounded = np.vstack([x, -x]), np.vstack([rounded, -rounded]).astype(dtype)
+    weights = client.put(x, f32_as=dtype)
+    client.delete(weights)
+    content = f"{name} [2, 5]\n".encode() + rounded.tobytes()
+    assert weights.id == hashlib.sha256(content).hexdigest()[:32]
+    identity = np.eye(5, dtype=dtype)
+    assert (client.gemm(x, identity) == rounded).all()
+    assert (client.gemm(identity, x) == rounded.T).all()
+    ours, exact = (client.sample(hidden=h, weights=identity, logprobs=5) for h in (x, rounded))
+    assert ours.top_logprobs == exact.top_logprobs
+
+
 def test_bad_rows_keep_their_numbers(client):
     probs = np.eye(ROWS, VOCABULARY)
     probs[[7, 11], 3] = np.nan
@@ -350,6 +398,27 @@ def test_mutual_tls(form, start_server, certificates, tmp_path):
             client.info()
 
 
+def test_changed_tls_files_are_picked_up(form, start_server, certificates, tmp_path):
+    target = start_server(*certificates.server_flags).target
+    files = Certificates(tmp_path / "rotated")
+    tls = warpline.Tls(files.ca, files.client_cert, files.client_key)
+    with connect(form, target, tls=tls, connections=1, retry_for=0) as client:
+
+        def is_served():
+            with contextlib.suppress(ConnectionError):
+                return client.info()
+
+        assert not is_served()
+        for name in ("ca", "client_cert", "client_key"):
+            shutil.copy(getattr(certificates, name), getattr(files, name))
+        wait_until(is_served)
+
+        # Halfway through a rotation, the last good files stay in use.
+        shutil.copy(certificates.server_key, files.client_key)
+        time.sleep(1.1)
+        assert is_served()
+
+
 def test_tls_without_a_client_certificate(form, start_server, certificates):
     flags = ["--tls-cert", certificates.server_cert, "--tls-key", certificates.server_key]
     with connect(form, start_server(*flags).target, tls=warpline.Tls(certificates.ca)) as client:
@@ -362,6 +431,25 @@ def test_wrong_client_options_are_named(server, certificates):
         ({"piece_bytes": 0}, "piece_bytes: 0"),
         ({"tls": warpline.Tls(cert=certificates.client_cert)}, "both cert and key"),
         ({"tls": warpline.Tls(ca="/dev/null")}, "ca '/dev/null' is not a PEM file"),
+        ({"tls": warpline.Tls(None, certificates.ca, certificates.client_key)}, "not a pair"),
     ]:
         with pytest.raises(warpline.InvalidArgumentError, match=message):
             warpline.Client(server.target, **options)
+
+
+def test_a_port_that_grpc_would_wrap_is_refused():
+    """Making a client does not connect, and no call is made here."""
+    for target in [
+        "127.0.0.1:65536",
+        "127.0.0.1:-1",
+        "127.0.0.1:99999x",
+        "[::1]:99999999999999999999",
+        "ipv4:127.0.0.1:99999,127.0.0.1:1",
+        "dns:///localhost:99999/",
+        "dns://127.0.0.1:99999/localhost:1",
+    ]:
+        for kind in (warpline.Client, warpline.AsyncClient):
+            with pytest.raises(warpline.InvalidArgumentError, match="expected 1 to 65535"):
+                kind(target)
+    for target in ["127.0.0.1:65535", "[::1]:1", "[::1]", "unix:a:99999", "unix-abstract:99999"]:
+        warpline.Client(target).close()

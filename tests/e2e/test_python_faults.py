@@ -5,6 +5,7 @@ import concurrent.futures
 import pickle
 import random
 import socket
+import struct
 import threading
 
 import grpc
@@ -142,6 +143,17 @@ def test_retries_back_off_and_end_with_the_timeout_or_retry_for(form, scripted):
 
 
 @both_forms
+def test_retry_for_is_not_spent_again_on_a_new_stream(form, scripted):
+    scripted.fail = lambda request: BUSY
+    with (
+        connect(form, scripted.target, retry_for=0.05) as client,
+        pytest.raises(warpline.ResourceExhaustedError, match="max-admitted-bytes"),
+    ):
+        client.put(PROBS)
+    assert [request.tag for request in scripted.requests].count(0) == 1
+
+
+@both_forms
 def test_the_earliest_failing_range_gives_the_error(form, scripted):
     later_failed = threading.Event()
 
@@ -187,6 +199,33 @@ def test_a_target_that_never_answered_is_not_waited_for(form, call):
             pytest.raises(warpline.UnavailableError, match=f"{target} is unavailable"),
         ):
             call(client)
+
+
+@both_forms
+@pytest.mark.parametrize("method", ["sample", "gemm", "put"])
+def test_a_write_that_fills_the_socket_meets_the_timeout(form, method):
+    """The peer opens HTTP/2's windows wide and reads nothing, as a frozen server may."""
+    settings = struct.pack(">IBIHI", 6 << 8 | 4, 0, 0, 4, 2**30)
+    window_update = struct.pack(">IBII", 4 << 8 | 8, 0, 0, 2**30)
+    returned = threading.Event()
+
+    def freeze():
+        with listener.accept()[0] as peer:
+            peer.sendall(settings + window_update)
+            return returned.wait(10)
+
+    arguments = [np.zeros((32, 2**17), np.float32), *(["head"] if method == "gemm" else [])]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        concurrent.futures.ThreadPoolExecutor(1) as thread,
+    ):
+        listener.settimeout(30)
+        still_frozen = thread.submit(freeze)
+        with connect(form, f"127.0.0.1:{listener.getsockname()[1]}", piece_bytes=2**24) as client:
+            with pytest.raises(warpline.DeadlineExceededError):
+                getattr(client, method)(*arguments, timeout=0.3)
+            returned.set()
+        assert still_frozen.result()
 
 
 def test_cancelling_a_task_cancels_its_rpc(scripted):

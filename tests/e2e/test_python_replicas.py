@@ -102,6 +102,22 @@ def test_operands_go_once_to_each_replica(form, start_server, expected):
             assert client.info().weights_bytes == 0
 
 
+def test_list_and_delete_cover_every_replica(form, start_server):
+    servers = [start_server() for _ in range(3)]
+    own = []
+    for index, server in enumerate(servers):
+        with warpline.Client(server.target) as client:
+            shared = client.put(A)
+            own.append(client.put(B[index:]))
+    with connect(form, target_of(servers)) as client:
+        assert client.list() == sorted([shared, *own], key=lambda weights: weights.id)
+        client.delete(shared)
+        client.delete(own[1])
+        with pytest.raises(warpline.NotFoundError, match=shared.id):
+            client.delete(shared)
+    assert [holds(server) for server in servers] == [[own[0]], [], [own[2]]]
+
+
 def test_calls_of_one_row_reach_the_replica_that_lacks_the_weights(form, start_server):
     """With two replicas in turn, the stream after a refusal always meets the other one."""
     servers = [start_server(), start_server()]

@@ -15,8 +15,8 @@ from warpline._errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from warpline._pool import Tls
 from warpline._sampling import SampleResult
+from warpline._tls import Tls
 from warpline._weights import Weights
 
 __all__ = [

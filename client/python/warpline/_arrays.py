@@ -52,17 +52,30 @@ def like(model: object, array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def as_matrix(name: str, value: ArrayLike) -> Array:
-    """`value` with two dimensions and a wire type, in any layout. Only float64 is copied."""
+def _round_to_odd(exact: Array, nearest: Array) -> None:
+    """Changes float32 `nearest` so that it rounds to 16 bits as float64 `exact` itself would."""
+    inexact, too_large = nearest != exact, np.abs(nearest) > np.abs(exact)
+    bits = nearest.view(np.uint32)
+    bits -= too_large
+    bits |= inexact
+
+
+def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
+    """`value` with two dimensions and a wire type, in any layout. Only float64 is copied.
+
+    An `operand` is one that the server will round to 16 bits.
+    """
     array = as_array(name, value)
     if array.ndim not in (1, 2):
         raise InvalidArgumentError(f"{name}: shape {list(array.shape)} is not a matrix or a row")
     if array.dtype.type is np.float64:
         try:
             with np.errstate(over="raise", under="ignore"):
-                array = array.astype(np.float32)
+                exact, array = array, array.astype(np.float32)
         except FloatingPointError:
             raise InvalidArgumentError(f"{name}: a finite value does not fit in f32") from None
+        if operand:
+            _round_to_odd(exact, array)
     if array.dtype.type not in _WIRE_TYPES:
         raise InvalidArgumentError(
             f"{name}: dtype is {array.dtype}; expected float16, bfloat16, float32 or float64"
@@ -103,3 +116,13 @@ def cut(rows: int, row_bytes: int, piece_bytes: int) -> list[slice]:
     """Ranges of at most `piece_bytes`, or of one row. Zero rows give one empty range."""
     step = min(max(piece_bytes // max(row_bytes, 1), 1), _MAX_RANGE_ROWS)
     return [slice(first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
+
+
+def cut_uneven(sizes: Array, piece_bytes: int) -> list[slice]:
+    """As `cut`, for at least one row, where each has its own size."""
+    totals = np.concatenate([[0], np.cumsum(sizes)])
+    ranges = [slice(0, 0)]
+    while (first := ranges[-1].stop) < len(sizes):
+        fits = int(np.searchsorted(totals, totals[first] + piece_bytes, "right")) - 1
+        ranges.append(slice(first, min(max(fits, first + 1), first + _MAX_RANGE_ROWS)))
+    return ranges[1:]

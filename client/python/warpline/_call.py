@@ -6,7 +6,7 @@ import functools
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -19,7 +19,7 @@ from warpline._errors import (
     from_status,
     is_busy,
 )
-from warpline._pool import Pool
+from warpline._pool import Channel, Pool
 from warpline._wire import Parts
 
 T = TypeVar("T")
@@ -31,6 +31,8 @@ _LONGEST_PAUSE = 0.5
 _UNANSWERED_RETRY_FOR = 0.25
 # gRPC overflows on far deadlines.
 _LONGEST_TIMEOUT = 1e8
+# Lets a deadline's own error, which says more, come first.
+_GRACE = 0.1
 
 
 class Call:
@@ -41,11 +43,21 @@ class Call:
         self.runtime = pool.runtime
         self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
-    def start(self, channel: Any, shape: str, method: str, request: Any) -> Any:
-        """Starts an RPC with raw bytes as its messages. `shape` is such as "unary_stream"."""
-        self.pool.check_open()
+    async def bounded(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Leaves `work` behind at the deadline, which gRPC misses while a write fills a socket."""
         left = self._deadline - time.monotonic()
-        return getattr(channel, shape)(f"/warpline.v1.WarplineService/{method}")(
+        if left >= _LONGEST_TIMEOUT:
+            return await work()
+        self.pool.check_open()
+        try:
+            return await self.runtime.within(max(left, 0) + _GRACE, work)
+        finally:
+            self._deadline = 0  # After Ctrl-C, this stops the work.
+
+    def start(self, channel: Channel, shape: str, method: str, request: Any) -> Any:
+        """Starts an RPC with raw bytes as its messages. `shape` is such as "unary_stream"."""
+        left = self._deadline - time.monotonic()
+        return getattr(channel.get(), shape)(f"/warpline.v1.WarplineService/{method}")(
             request, timeout=left if left < _LONGEST_TIMEOUT else None, metadata=self.pool.metadata
         )
 
@@ -63,13 +75,13 @@ class Call:
             raise from_status(code.value[0], message) from None
         self.pool.answered = True
 
-    async def unary(self, channel: Any, method: str, request: Parts) -> bytes:
+    async def unary(self, channel: Channel, method: str, request: Parts) -> bytes:
         with self.waiting():
             rpc = self.start(channel, "unary_unary", method, b"".join(request))
             reply: bytes = await self.runtime.result(rpc)
         return reply
 
-    async def replies(self, channel: Any, method: str, request: Parts, accept: Accept) -> None:
+    async def replies(self, channel: Channel, method: str, request: Parts, accept: Accept) -> None:
         """Makes a server-streaming RPC."""
         rpc = self.start(channel, "unary_stream", method, b"".join(request))
         try:
@@ -149,6 +161,7 @@ class Backoff:
         self._first_failure = min(self._first_failure, now)
         patience = pool.retry_for if pool.answered else min(pool.retry_for, _UNANSWERED_RETRY_FOR)
         if now - self._first_failure >= patience:
-            raise error
+            # Without its "try again" at the end, an enclosing retry does not start over.
+            raise type(error)(f"{error} (retry_for has passed)") if is_busy(error) else error
         await self._call.sleep(self._pause * random.uniform(0.5, 1), error)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
-from google.protobuf.message import Message
 from numpy.typing import ArrayLike
 
 from warpline._arrays import BFLOAT16, Array, as_matrix, like, wire_type
@@ -14,12 +13,13 @@ from warpline._call import Call
 from warpline._dispatch import dispatch
 from warpline._errors import InvalidArgumentError
 from warpline._gemm import GemmJob
-from warpline._pool import Pool, Tls
+from warpline._pool import Pool
+from warpline._replicas import ask_each
 from warpline._runtime import Asyncio, Blocking, Runtime, run
 from warpline._sampling import LogitBias, SampleJob, SampleResult
 from warpline._stream import Stream
+from warpline._tls import Tls
 from warpline._weights import Source, Weights, describe, upload
-from warpline._wire import frame
 from warpline.v1 import warpline_pb2 as pb
 
 if TYPE_CHECKING:
@@ -64,16 +64,19 @@ class _Connected:
             metadata=metadata,
         )
 
-    async def _unary(self, method: str, request: Message, timeout: float | None) -> bytes:
-        call, channel = Call(self._pool, timeout), self._pool.next_channel()
-        return await call.retry(lambda: call.unary(channel, method, frame(request)))
-
 
 def _operand(name: str, value: str | Weights | ArrayLike, left: Array) -> str | Weights | Source:
     if isinstance(value, str | Weights):
         return value
     f32_as = pb.D_TYPE_BF16 if left.dtype == BFLOAT16 else pb.D_TYPE_F16
-    return Source(as_matrix(name, value), f32_as)
+    return Source(as_matrix(name, value, operand=True), f32_as)
+
+
+def _vocabulary(rows: Array, head: str | Weights | Source | None) -> int | None:
+    """None if only the server knows it."""
+    if isinstance(head, str):
+        return None
+    return int(rows.shape[1]) if head is None else head.shape[0]
 
 
 class AsyncClient(_Connected):
@@ -133,7 +136,8 @@ class AsyncClient(_Connected):
             raise InvalidArgumentError("sample: give exactly one of probs, logits and hidden")
         if (hidden is None) != (weights is None):
             raise InvalidArgumentError("sample: give both hidden and weights, or neither")
-        rows = as_matrix(*given[0])
+        rows = as_matrix(*given[0], operand=hidden is not None)
+        head = None if weights is None else _operand("weights", weights, rows)
         options = {
             "top_k": top_k,
             "top_p": top_p,
@@ -152,8 +156,8 @@ class AsyncClient(_Connected):
             "logprobs": logprobs,
             "skip_bad_rows": skip_bad_rows,
         }
-        job = SampleJob(given[0][0], rows, options, self._pool.piece_bytes)
-        await dispatch(call, job, None if weights is None else _operand("weights", weights, rows))
+        job = SampleJob(given[0][0], rows, _vocabulary(rows, head), options, self._pool.piece_bytes)
+        await call.bounded(lambda: dispatch(call, job, head))
         return job.result()
 
     async def gemm(
@@ -173,12 +177,12 @@ class AsyncClient(_Connected):
             result_dtype: float32, or None for the operands' type.
         """
         call = Call(self._pool, timeout)
-        rows = as_matrix("a", a)
+        rows = as_matrix("a", a, operand=True)
         dtype = pb.D_TYPE_UNSPECIFIED
         if result_dtype is not None:
             dtype = wire_type("result_dtype", result_dtype)
         job = GemmJob(rows, _operand("b", b, rows), dtype, self._pool.piece_bytes)
-        await dispatch(call, job, job.weights)
+        await call.bounded(lambda: dispatch(call, job, job.weights))
         return cast(ArrayT, like(a, job.result()[0] if np.ndim(a) == 1 else job.result()))
 
     async def put(
@@ -190,31 +194,33 @@ class AsyncClient(_Connected):
             f32_as: float16 or bfloat16: what float32 and float64 weights are rounded to.
         """
         call, channel = Call(self._pool, timeout), self._pool.next_channel()
-        source = Source(as_matrix("weights", weights), wire_type("f32_as", f32_as))
+        source = Source(as_matrix("weights", weights, operand=True), wire_type("f32_as", f32_as))
 
         async def attempt() -> Weights:
             async with Stream(call, channel) as stream:
                 return await upload(stream, source, self._pool.piece_bytes)
 
-        return await call.retry(attempt)
+        return await call.bounded(lambda: call.retry(attempt))
 
     async def list(self, *, timeout: float | None = None) -> builtins.list[Weights]:
-        """Returns the weights that one replica holds."""
-        reply = await self._unary("ListTensors", pb.ListTensorsRequest(), timeout)
-        return [describe(info) for info in pb.ListTensorsResponse.FromString(reply).tensors]
+        """Returns the weights that any connected replica holds, ordered by id."""
+        replies = await ask_each(Call(self._pool, timeout), "ListTensors", pb.ListTensorsRequest())
+        held = {t.id: t for r in replies for t in pb.ListTensorsResponse.FromString(r).tensors}
+        return [describe(held[key]) for key in sorted(held)]
 
     async def delete(self, weights: str | Weights, *, timeout: float | None = None) -> None:
-        """Removes weights from one replica."""
+        """Removes weights from every connected replica. It is an error if none has them."""
         request = pb.DeleteTensorRequest(id=weights if isinstance(weights, str) else weights.id)
-        await self._unary("DeleteTensor", request, timeout)
+        await ask_each(Call(self._pool, timeout), "DeleteTensor", request)
 
     async def info(self, *, timeout: float | None = None) -> pb.GetServerInfoResponse:
         """Returns one replica's version, back end, devices and limits."""
-        reply = await self._unary("GetServerInfo", pb.GetServerInfoRequest(), timeout)
+        call, channel = Call(self._pool, timeout), self._pool.next_channel()
+        reply = await call.retry(lambda: call.unary(channel, "GetServerInfo", []))
         return pb.GetServerInfoResponse.FromString(reply)
 
     async def close(self) -> None:
-        """Closes the connections. Calls under way fail."""
+        """Closes the connections. Calls under way fail, or in asyncio are cancelled."""
         await self._pool.close()
 
     async def __aenter__(self) -> "AsyncClient":

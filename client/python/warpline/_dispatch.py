@@ -5,11 +5,12 @@ import functools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from warpline._arrays import payload, row_size
 from warpline._call import Backoff, Call
 from warpline._errors import Error, FailedPreconditionError, NotFoundError, UnavailableError
+from warpline._pool import Channel
 from warpline._stream import Stream
 from warpline._weights import Source, Weights, upload
 from warpline._wire import Parts, frame
@@ -38,7 +39,7 @@ async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None)
     if isinstance(weights, Source):
         return await _with_temporaries(call, job, weights)
 
-    async def work(channel: Any, rows: slice) -> None:
+    async def work(channel: Channel, rows: slice) -> None:
         if isinstance(weights, Weights):
             await call.retry(lambda: _with_handle(call, channel, job, rows, weights))
         else:
@@ -48,11 +49,13 @@ async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None)
     await call.spread(job.ranges, [functools.partial(work, channel) for channel in channels])
 
 
-def _channels(call: Call, pieces: int) -> list[Any]:
+def _channels(call: Call, pieces: int) -> list[Channel]:
     return [call.pool.next_channel() for _ in range(min(pieces, call.pool.connections))]
 
 
-async def _directly(call: Call, channel: Any, job: Job, rows: slice, weights: str | None) -> None:
+async def _directly(
+    call: Call, channel: Channel, job: Job, rows: slice, weights: str | None
+) -> None:
     request = job.request(rows, weights)
     if job.kind == "sample":
         job.accept(rows, memoryview(await call.unary(channel, "Sample", request)))
@@ -65,7 +68,9 @@ async def _on_stream(stream: Stream, job: Job, rows: slice, weights: str) -> Non
     await stream.ask(job.kind, lambda: [request], functools.partial(job.accept, rows))
 
 
-async def _with_handle(call: Call, channel: Any, job: Job, rows: slice, weights: Weights) -> None:
+async def _with_handle(
+    call: Call, channel: Channel, job: Job, rows: slice, weights: Weights
+) -> None:
     """Runs one range, uploading the weights to its replica if that lacks them."""
     pool, source = call.pool, weights._source
     if source is None:

@@ -35,7 +35,8 @@ class GemmJob:
                     f"gemm: a is {list(a.shape)} but b is {list(b.shape)}; "
                     f"b must be [N, {a.shape[1]}], since C = A·Bᵀ"
                 )
-        self.ranges = cut(len(a), max(row_size(a), 2 * columns), piece_bytes)
+        result_row_size = columns * (4 if result_dtype == pb.D_TYPE_F32 else 2)
+        self.ranges = cut(len(a), max(row_size(a), result_row_size), piece_bytes)
 
         # What is left to bring to the replica: nothing, if one small request can carry it all.
         self.weights: str | Weights | Source | None = b

@@ -1,17 +1,14 @@
 """A client's connections, and the state that its calls share."""
 
 import itertools
-import os
+import re
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import grpc
 
 from warpline._errors import InvalidArgumentError
 from warpline._runtime import Runtime
+from warpline._tls import Credentials, Tls
 
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # Without this, channels to one target share a connection.
@@ -31,41 +28,48 @@ _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 ]
 
 
-@dataclass(frozen=True)
-class Tls:
-    """Paths of PEM files, read when the client is made.
-
-    Attributes:
-        ca: Who may have signed the server's certificate. None: gRPC's default roots.
-        cert: With `key`, for mutual TLS.
-        server_name: The name to expect in the certificate, if not the target's.
-    """
-
-    ca: str | os.PathLike[str] | None = None
-    cert: str | os.PathLike[str] | None = None
-    key: str | os.PathLike[str] | None = None
-    server_name: str | None = None
+def _check_ports(target: str) -> None:
+    """gRPC would take a port's leading digits modulo 65,536, and connect to whatever is there."""
+    if target.startswith(("unix:", "unix-abstract:")):
+        return
+    for address in re.split("[,/]", target):
+        port = re.search(r":\s*([-+]?[0-9]+)[^:\]]*$", address)
+        if port and not 1 <= int(port[1]) <= 65535:
+            raise InvalidArgumentError(f"the target's port: got {port[1]}, expected 1 to 65535")
 
 
-def _read_pem(name: str, path: str | os.PathLike[str] | None) -> bytes | None:
-    if path is None:
-        return None
-    pem = Path(path).read_bytes()
-    if b"-----BEGIN " not in pem:
-        raise InvalidArgumentError(f"tls: {name} {os.fspath(path)!r} is not a PEM file")
-    return pem
+class Channel:
+    """A connection to every replica of the target. Thread-safe."""
 
+    def __init__(self, pool: "Pool") -> None:
+        self._pool = pool
+        self._credentials: object = None
+        # The last is in use. Those before it have old credentials, and may still carry calls.
+        self._opened: list[Any] = []
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
-    if (tls.cert is None) != (tls.key is None):
-        raise InvalidArgumentError("tls: give both cert and key, or neither")
-    return grpc.ssl_channel_credentials(
-        _read_pem("ca", tls.ca), _read_pem("key", tls.key), _read_pem("cert", tls.cert)
-    )
+    def get(self) -> Any:
+        """gRPC's channel. It opens on first use, as grpc.aio's needs a running loop."""
+        pool = self._pool
+        with pool.mutex:
+            pool.check_open()
+            credentials = pool.credentials and pool.credentials.current()
+            if not self._opened or credentials is not self._credentials:
+                self._credentials = credentials
+                module = pool.runtime.channels
+                self._opened.append(
+                    module.secure_channel(pool.target, credentials, pool.options)
+                    if credentials
+                    else module.insecure_channel(pool.target, pool.options)
+                )
+            return self._opened[-1]
+
+    async def close(self) -> None:
+        for channel in self._opened:
+            await self._pool.runtime.result(channel.close())
 
 
 class Pool:
-    """Thread-safe. Each channel has its own connection to every replica of the target."""
+    """Thread-safe."""
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class Pool:
         retry_for: float,
         metadata: Mapping[str, str] | None,
     ) -> None:
+        _check_ports(target)
         for name, value in (("connections", connections), ("piece_bytes", piece_bytes)):
             if value < 1:
                 raise InvalidArgumentError(f"{name}: {value} must be at least 1")
@@ -91,36 +96,27 @@ class Pool:
         self.missing: dict[str, float] = {}  # When some replica last lacked the weights, by id.
         self.uploading = threading.Lock()  # Held while such weights are uploaded again.
 
-        self._credentials = _credentials(tls) if tls else None
-        self._options = list(_CHANNEL_OPTIONS)
+        self.mutex = threading.Lock()  # Held while a channel opens or `credentials` is used.
+        self.credentials = Credentials(tls) if tls else None
+        self.options = list(_CHANNEL_OPTIONS)
         if tls and tls.server_name:
-            self._options.append(("grpc.default_authority", tls.server_name))
+            self.options.append(("grpc.default_authority", tls.server_name))
+        self._channels = [Channel(self) for _ in range(connections)]
         self._turns = itertools.count()
-        self._mutex = threading.Lock()
-        self._channels: list[Any] = []
         self._closed = False
 
-    def next_channel(self) -> Any:
-        """Takes the channels in turn. They open on first use, as grpc.aio's need a running loop."""
-        with self._mutex:
+    def next_channel(self) -> Channel:
+        with self.mutex:
             self.check_open()
-            index = next(self._turns) % self.connections
-            if index == len(self._channels):
-                self._channels.append(self._open())
-            return self._channels[index]
+            return self._channels[next(self._turns) % self.connections]
 
     def check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the client is closed")
 
     async def close(self) -> None:
-        with self._mutex:
+        with self.mutex:
             self._closed = True
         for channel in self._channels:
-            await self.runtime.result(channel.close())
+            await channel.close()
         self.runtime.close()
-
-    def _open(self) -> Any:
-        if self._credentials is None:
-            return self.runtime.channels.insecure_channel(self.target, self._options)
-        return self.runtime.channels.secure_channel(self.target, self._credentials, self._options)

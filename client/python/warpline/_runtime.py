@@ -14,10 +14,14 @@ from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
+from warpline._errors import DeadlineExceededError
+
 T = TypeVar("T")
 Worker = Callable[[], Coroutine[Any, Any, None]]
 # Queues messages for a stream; each is drawn only when it is about to be sent. None ends them.
 Send = Callable[[Iterable[bytes] | None], None]
+
+_STUCK = "the timeout passed while the server was not reading"
 
 
 class Runtime(Protocol):
@@ -36,6 +40,9 @@ class Runtime(Protocol):
 
     async def gather(self, workers: Sequence[Worker]) -> None:
         """Runs the workers at the same time."""
+
+    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Waits for `work` this long at most."""
 
     def close(self) -> None: ...
 
@@ -80,6 +87,12 @@ class Blocking:
         for other in others:
             other.result()
 
+    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        future = self._threads.submit(lambda: run(work()))
+        if not concurrent.futures.wait([future], seconds).done:
+            raise DeadlineExceededError(_STUCK)
+        return future.result()
+
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
@@ -109,6 +122,16 @@ class Asyncio:
 
     async def gather(self, workers: Sequence[Worker]) -> None:
         await asyncio.gather(*(worker() for worker in workers))
+
+    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        task = asyncio.create_task(work())
+        try:
+            done, _ = await asyncio.wait([task], timeout=seconds)
+        finally:
+            task.cancel()
+        if not done:
+            raise DeadlineExceededError(_STUCK)
+        return task.result()
 
     def close(self) -> None:
         pass

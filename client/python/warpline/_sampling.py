@@ -8,12 +8,17 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from warpline._arrays import Array, as_array, cut, row_size, tensor
+from warpline._arrays import Array, as_array, cut, cut_uneven, row_size, tensor
 from warpline._errors import InvalidArgumentError
 from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
 
 LogitBias = Mapping[int, float] | Sequence[Mapping[int, float]]
+
+# What the server counts against its memory for each of a reply's log-probabilities.
+_LOGPROB_BYTES = 32
+# Half of what the server takes in one message, apart from tensors.
+_MAX_LIST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +59,14 @@ def _entries(name: str, value: Any) -> list[Any]:
     return entries
 
 
-def _bitmask(allowed: ArrayLike) -> Array:
+def _bitmask(allowed: ArrayLike, vocabulary: int | None) -> Array:
     mask = np.atleast_2d(as_array("allowed_tokens", allowed))
     if mask.ndim == 2 and mask.dtype == np.bool_:
+        # The server sees only whole words.
+        if vocabulary not in (None, mask.shape[1]):
+            raise InvalidArgumentError(
+                f"allowed_tokens: got {mask.shape[1]} bools for a vocabulary of {vocabulary}"
+            )
         padded = np.pad(mask, ((0, 0), (0, -mask.shape[1] % 32)))
         return np.ascontiguousarray(np.packbits(padded, axis=1, bitorder="little")).view("<i4")
     if mask.ndim == 2 and mask.dtype.type in (np.int32, np.uint32):
@@ -70,14 +80,23 @@ def _bitmask(allowed: ArrayLike) -> Array:
 class SampleJob:
     kind: Final = "sample"
 
-    def __init__(self, field: str, rows: Array, options: dict[str, Any], piece_bytes: int) -> None:
+    def __init__(
+        self,
+        field: str,
+        rows: Array,
+        vocabulary: int | None,
+        options: dict[str, Any],
+        piece_bytes: int,
+    ) -> None:
         """`field` and the keys of `options` are names in SampleRequest. None is off."""
         self._field = field
         self._rows = rows
+        self._vocabulary = vocabulary
         self._shared = pb.SampleRequest()
         self._per_row: dict[str, Sequence[Any]] = {}
         self._mask: Array | None = None
-        self._row_bytes = row_size(rows)  # With the row's share of the options.
+        self._row_bytes = row_size(rows)  # With the row's mask.
+        self._list_bytes: list[list[int]] = []  # For each option that has a list for each row.
         self._replies: dict[int, pb.SampleResponse] = {}
 
         # Every range and every retry must draw with the same seed.
@@ -92,13 +111,18 @@ class SampleJob:
                 raise
             except (AttributeError, OverflowError, TypeError, ValueError) as error:
                 raise InvalidArgumentError(f"{name}: {error}") from None
-        self.ranges = cut(len(rows), self._row_bytes, piece_bytes)
+        row_bytes = self._row_bytes + _LOGPROB_BYTES * max(self._shared.logprobs, 0)
+        if self._list_bytes and len(rows):
+            sizes = row_bytes + np.sum(self._list_bytes, axis=0)
+            self.ranges = cut_uneven(sizes, min(piece_bytes, _MAX_LIST_BYTES))
+        else:
+            self.ranges = cut(len(rows), row_bytes, piece_bytes)
 
     def _set(self, name: str, value: Any) -> None:
         if name in ("seed", "skip_bad_rows", "logprobs"):
             setattr(self._shared, name, _plain(value))
         elif name == "allowed_tokens":
-            self._mask = _bitmask(value)
+            self._mask = _bitmask(value, self._vocabulary)
             self._check_count(name, len(self._mask))
             self._row_bytes += row_size(self._mask) if len(self._mask) > 1 else 0
         else:
@@ -110,7 +134,8 @@ class SampleJob:
             getattr(filled, name).extend(entries)
             if not shared:
                 self._per_row[name] = entries
-                self._row_bytes += filled.ByteSize() // max(len(entries), 1)
+                if name in ("logit_bias", "prompt_tokens", "output_tokens"):
+                    self._list_bytes.append([entry.ByteSize() for entry in entries])
 
     def _check_count(self, name: str, count: int) -> None:
         """Only we can check this: the server sees a range's share of the values."""

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from warpline._call import Accept, Backoff, Call
 from warpline._errors import Error, UnavailableError, from_status, is_busy
+from warpline._pool import Channel
 from warpline._wire import Parts, frame, split
 from warpline.v1 import warpline_pb2 as pb
 
@@ -14,7 +14,7 @@ from warpline.v1 import warpline_pb2 as pb
 class Stream:
     """Carries one request at a time. It opens when made, and ends with its `async with` block."""
 
-    def __init__(self, call: Call, channel: Any) -> None:
+    def __init__(self, call: Call, channel: Channel) -> None:
         self._call = call
         self._tags = itertools.count()
         self._send, messages = call.runtime.outbox()
