@@ -253,6 +253,9 @@ def test_bad_rows_keep_their_numbers(client):
         ({"logits": [1.0]}, "exactly one of"),
         ({"weights": "head"}, "both hidden and weights"),
         ({"probs": np.ones((2, 2, 2))}, r"probs: shape \[2, 2, 2\]"),
+        ({"probs": np.ones((2, 1, 2))}, r"\[:, -1\] takes"),
+        ({"probs": "probs.npy"}, "probs: expected an array"),
+        ({"seed": [1] * ROWS, "step": 0}, "row_seeds takes"),
         ({"probs": np.ones(2, np.int16)}, "probs: dtype is int16"),
         ({"probs": [[1.0], [1.0, 2.0]]}, "probs: "),
         ({"probs": [1e300]}, "probs: a finite value does not fit"),
@@ -394,7 +397,10 @@ def test_mutual_tls(form, start_server, certificates, tmp_path):
         replace(ours, cert=other.client_cert, key=other.client_key),
         replace(ours, server_name="elsewhere.test"),
     ):
-        with connect(form, target, tls=tls, retry_for=0) as client, pytest.raises(ConnectionError):
+        with (
+            connect(form, target, tls=tls, retry_for=0) as client,
+            pytest.raises(ConnectionError, match="with TLS" if tls else "without TLS"),
+        ):
             client.info()
 
 
@@ -429,12 +435,14 @@ def test_wrong_client_options_are_named(server, certificates):
     for options, message in [
         ({"connections": 0}, "connections: 0"),
         ({"piece_bytes": 0}, "piece_bytes: 0"),
+        ({"target": f"http://{server.target}"}, "is a URL"),
+        ({"tls": True}, "tls: got True"),
         ({"tls": warpline.Tls(cert=certificates.client_cert)}, "both cert and key"),
         ({"tls": warpline.Tls(ca="/dev/null")}, "ca '/dev/null' is not a PEM file"),
         ({"tls": warpline.Tls(None, certificates.ca, certificates.client_key)}, "not a pair"),
     ]:
         with pytest.raises(warpline.InvalidArgumentError, match=message):
-            warpline.Client(server.target, **options)
+            warpline.Client(**{"target": server.target, **options})
 
 
 def test_a_port_that_grpc_would_wrap_is_refused():

@@ -1,5 +1,6 @@
 """Turns callers' arrays and tensors into matrices, and cuts those into row ranges."""
 
+import os
 import sys
 from typing import Any, cast
 
@@ -65,9 +66,14 @@ def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
 
     An `operand` is one that the server will round to 16 bits.
     """
+    if isinstance(value, str | os.PathLike):
+        raise InvalidArgumentError(f"{name}: expected an array; numpy.load reads one from a file")
     array = as_array(name, value)
     if array.ndim not in (1, 2):
-        raise InvalidArgumentError(f"{name}: shape {list(array.shape)} is not a matrix or a row")
+        hint = "; [:, -1] takes each sequence's last position" if array.ndim == 3 else ""
+        raise InvalidArgumentError(
+            f"{name}: shape {list(array.shape)} is not a matrix or a row{hint}"
+        )
     if array.dtype.type is np.float64:
         try:
             with np.errstate(over="raise", under="ignore"):

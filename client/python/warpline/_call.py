@@ -71,7 +71,10 @@ class Call:
             # gRPC cancels the calls that reach a server as it shuts down, and grpc.aio reports a
             # write that meets a lost connection as an internal error.
             if code.name in ("UNAVAILABLE", "CANCELLED") or message == "Internal error from Core":
-                raise UnavailableError(f"{self.pool.target} is unavailable: {message}") from None
+                how = "with TLS" if self.pool.credentials else "without TLS"
+                raise UnavailableError(
+                    f"{self.pool.target} is unavailable {how}: {message}"
+                ) from None
             raise from_status(code.value[0], message) from None
         self.pool.answered = True
 

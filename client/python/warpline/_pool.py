@@ -82,7 +82,11 @@ class Pool:
         retry_for: float,
         metadata: Mapping[str, str] | None,
     ) -> None:
+        if target.startswith(("http://", "https://")):
+            raise InvalidArgumentError(f"target: {target!r} is a URL; expected HOST:PORT")
         _check_ports(target)
+        if not isinstance(tls, Tls | None):
+            raise InvalidArgumentError(f"tls: got {tls!r}; expected warpline.Tls(...) or None")
         for name, value in (("connections", connections), ("piece_bytes", piece_bytes)):
             if value < 1:
                 raise InvalidArgumentError(f"{name}: {value} must be at least 1")

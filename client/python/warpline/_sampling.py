@@ -119,6 +119,10 @@ class SampleJob:
             self.ranges = cut(len(rows), row_bytes, piece_bytes)
 
     def _set(self, name: str, value: Any) -> None:
+        if name == "seed" and isinstance(_plain(value), Sequence):
+            raise InvalidArgumentError(
+                "seed: expected one number; row_seeds takes one for each row"
+            )
         if name in ("seed", "skip_bad_rows", "logprobs"):
             setattr(self._shared, name, _plain(value))
         elif name == "allowed_tokens":
