@@ -70,14 +70,16 @@ def test_limits_on_streams_and_connections_are_named(start_server):
 @pytest.mark.parametrize("limit", ["sockets", "files"])
 def test_the_server_accepts_again_after_a_burst_of_connections(start_server, limit):
     server = start_server("--max-connections", 5 if limit == "sockets" else 1000)
+    files = f"/proc/{server.pid}/fd"
+    most = max(map(int, os.listdir(files))) + 20
     if limit == "files":
-        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (40, 40))
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (most, most))
     host, port = server.target.split(":")
     burst = [socket.create_connection((host, port), timeout=30) for _ in range(60)]
     if limit == "sockets":
         assert burst[-1].recv(1) == b""
     else:
-        wait_until(lambda: len(os.listdir(f"/proc/{server.pid}/fd")) >= 39)
+        wait_until(lambda: len(os.listdir(files)) >= most - 1)
     for one in burst:
         one.close()
     assert connect(server).Sample(one_hot(1), timeout=30, wait_for_ready=True).tokens == [1]
