@@ -238,6 +238,18 @@ def test_preloaded_weights_have_a_name_and_cannot_be_deleted(start_server, tmp_p
         start_server("--preload", f"head={file}:lm_haed.weight")
 
 
+def test_a_large_checkpoint_is_preloaded_without_a_second_copy(start_server, tmp_path):
+    head = np.tile(normal(0, 1, 1024), (128_256, 1))
+    head[-1] *= 2
+    save_file({"head": head}, tmp_path / "model.safetensors")
+    empty = start_server().memory("VmHWM")
+    server = start_server("--preload", f"head={tmp_path}/model.safetensors")
+    stored = head.nbytes if backend() == "cpu" else 0
+    assert server.memory("VmHWM") - empty < stored + head.nbytes / 2
+    reply = sample(connect(server), hidden=tensor(head[:1]), weights="head", top_k=[1])
+    assert reply.tokens == [128_255]
+
+
 def test_a_device_opened_twice_serves_with_the_same_bits(start_server, stub):
     twice = start_server("--devices", "0,0", "--lanes", "2")
     other = connect(twice)
