@@ -92,6 +92,7 @@ def test_it_works_with_its_oldest_dependencies(bin_dir, tmp_path):
     oldest = [re.sub(">=", "==", requirement) for requirement in PROJECT["dependencies"]]
     needed = ["--requirement", ROOT / "tests/requirements.txt"]
     run(tmp_path / "bin/pip", "install", "--only-binary", ":all:", *oldest, *needed)
-    suites = [Path(__file__).with_name(f"test_python{n}.py") for n in ("", "_faults", "_replicas")]
+    topics = ("", "_connections", "_faults", "_replicas")
+    suites = [Path(__file__).with_name(f"test_python{topic}.py") for topic in topics]
     environment = {**os.environ, "WARPLINE_BIN": str(bin_dir)}
     assert " passed" in run(tmp_path / "bin/pytest", "-q", *suites, env=environment, cwd=ROOT)
