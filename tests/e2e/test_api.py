@@ -238,7 +238,7 @@ def test_preloaded_weights_have_a_name_and_cannot_be_deleted(start_server, tmp_p
         start_server("--preload", f"head={file}:lm_haed.weight")
 
 
-def test_a_large_checkpoint_is_preloaded_without_a_second_copy(start_server, tmp_path):
+def test_a_preloaded_checkpoint_is_not_held_twice_in_memory(start_server, tmp_path):
     head = np.tile(normal(0, 1, 1024), (128_256, 1))
     head[-1] *= 2
     save_file({"head": head}, tmp_path / "model.safetensors")
