@@ -27,7 +27,8 @@ void BatchQueue::Push(std::shared_ptr<Job> job) {
 
 std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
                                      std::vector<std::shared_ptr<Job>>& expired) {
-  for (auto it = OldestRunnable(device); it != groups_.end(); it = OldestRunnable(device)) {
+  for (auto it = OldestRunnable(device, now); it != groups_.end();
+       it = OldestRunnable(device, now)) {
     Batch batch = Fill(it->second, now, expired);
     if (batch.pieces.empty()) {
       EraseIfUnused(it);
@@ -37,12 +38,19 @@ std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
     ++it->second.running[device];
     batch.bulk = it->first.second;
     if (batch.bulk) ++bulk_running_[device];
+    const auto starts_call = [](const Piece& piece) { return piece.job->starts_call_; };
+    batch.has_small_call = !batch.bulk && std::ranges::any_of(batch.pieces, starts_call);
+    if (batch.has_small_call) ++small_calls_running_;
     return batch;
   }
   return std::nullopt;
 }
 
 void BatchQueue::Release(const Batch& batch) {
+  if (batch.has_small_call) {
+    --small_calls_running_;
+    small_calls_expected_until_ = Clock::now() + kSmallCallGap;
+  }
   const auto it = groups_.find(KeyOf(*batch.pieces.front().job));
   if (--it->second.running[batch.device] == 0) it->second.running.erase(batch.device);
   EraseIfUnused(it);
@@ -75,12 +83,20 @@ int64_t BatchQueue::BytesLeft(const Job& job) {
   return (job.rows_ - job.next_row_) * (job.row_cost_.input + job.row_cost_.output);
 }
 
-BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device) {
+// Bulk traffic delays small calls mostly by filling the host's cores with copying, in the lanes and
+// in the network stack. Fewer lanes thin out both, since callers wait for their replies.
+int BatchQueue::BulkLanes(Clock::time_point now) const {
+  const int most = std::max(1, options_.lanes - 1);
+  if (small_calls_running_ == 0 && now >= small_calls_expected_until_) return most;
+  return std::min(most, std::max(2, options_.lanes / 4));
+}
+
+BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device, Clock::time_point now) {
   auto oldest = groups_.end();
   for (auto it = groups_.begin(); it != groups_.end(); ++it) {
     const auto& [key, bulk] = it->first;
     const Group& group = it->second;
-    const bool held_back = bulk ? bulk_running_[device] >= std::max(1, options_.lanes - 1)
+    const bool held_back = bulk ? bulk_running_[device] >= BulkLanes(now)
                                 : options_.merge && key.weights != nullptr &&
                                       group.running.contains(device) && group.bytes <= kBulkBytes;
     if (group.waiting.empty() || held_back) continue;

@@ -1,6 +1,7 @@
 #ifndef WARPLINE_SERVER_ENGINE_BATCH_QUEUE_H_
 #define WARPLINE_SERVER_ENGINE_BATCH_QUEUE_H_
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -23,12 +24,14 @@ struct QueueOptions {
 // Jobs waiting for a lane, grouped by what can share a launch. Not thread-safe.
 //
 // The oldest job goes first, with two exceptions. Bulk jobs leave one lane of each device to small
-// ones. And small jobs wait while the device is already reading their weights, to share the next
-// pass over them.
+// ones, and most lanes while small calls are coming. And small jobs wait while the device is
+// already reading their weights, to share the next pass over them.
 class BatchQueue {
  public:
   // A job that moves more than this is bulk.
   static constexpr int64_t kBulkBytes = int64_t{1} << 20;
+  // How long after a small call the next is expected: longer than a model takes over a token.
+  static constexpr std::chrono::milliseconds kSmallCallGap{100};
 
   explicit BatchQueue(const QueueOptions& options);
 
@@ -64,7 +67,8 @@ class BatchQueue {
 
   static GroupKey KeyOf(const Job& job);
   static int64_t BytesLeft(const Job& job);
-  Groups::iterator OldestRunnable(int device);
+  int BulkLanes(Clock::time_point now) const;
+  Groups::iterator OldestRunnable(int device, Clock::time_point now);
   Batch Fill(Group& group, Clock::time_point now, std::vector<std::shared_ptr<Job>>& expired);
   std::shared_ptr<Job> Take(Group& group, Job& job);
   void EraseIfUnused(Groups::iterator group);
@@ -72,6 +76,8 @@ class BatchQueue {
   const QueueOptions options_;
   Groups groups_;
   std::vector<int> bulk_running_;  // By device.
+  int small_calls_running_ = 0;    // Launches.
+  Clock::time_point small_calls_expected_until_;
   uint64_t last_ticket_ = 0;
   int64_t jobs_ = 0;
   int64_t bytes_ = 0;

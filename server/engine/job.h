@@ -58,6 +58,7 @@ struct Batch {
   int64_t rows = 0;
   int device = 0;
   bool bulk = false;
+  bool has_small_call = false;
 };
 
 // Rows of one operation. Several lanes may work on different ranges of a job at once.
@@ -65,8 +66,9 @@ class Job {
  public:
   using Done = std::function<void(absl::Status, const Timing&)>;
 
-  Job(const BatchKey& key, int64_t rows, const RowCost& row_cost)
-      : key_(key), rows_(rows), row_cost_(row_cost) {}
+  // `starts_call` is false for an upload, and for a later step or range of a larger call.
+  Job(const BatchKey& key, int64_t rows, const RowCost& row_cost, bool starts_call = false)
+      : key_(key), rows_(rows), row_cost_(row_cost), starts_call_(starts_call) {}
   virtual ~Job() = default;
 
   int64_t rows() const { return rows_; }
@@ -83,6 +85,7 @@ class Job {
   const BatchKey key_;
   const int64_t rows_;
   const RowCost row_cost_;
+  const bool starts_call_;
 
   // The engine's lock guards the rest.
   Done done_;  // Null once called.

@@ -23,6 +23,7 @@ absl::StatusOr<std::shared_ptr<const Weights>> WeightStore::Reserve(const Matrix
         may_clear ? "; try again" : "; delete some weights"));
   }
   auto* weights = new Weights{matrix};
+  weights->one_off = end == Arena::End::kHigh;
   for (const auto& memory : memory_) weights->data.push_back(memory.get() + *offset);
   return std::shared_ptr<const Weights>(weights, [this, offset = *offset](const Weights* freed) {
     arena_.Free(offset, freed->bytes());

@@ -29,6 +29,7 @@ struct Matrix {
 // holds one outlasts a delete.
 struct Weights : Matrix {
   std::vector<std::byte*> data;  // By device.
+  bool one_off = false;          // Sent for one call, and never published.
 };
 
 struct StoredWeights {

@@ -42,7 +42,7 @@ struct Operand : Matrix {
   absl::string_view field;  // A literal, for errors.
   absl::Cord data;
   int64_t first_element = 0;  // Where `data` starts in the tensor.
-  uint64_t first_row = 0;     // Added to row numbers in errors.
+  uint64_t first_row = 0;     // Where the rows start in a tensor that the caller cut.
 
   // Copies elements of `data` to `out`. `as` is `dtype`, or the half type to round f32 to, which
   // fails for a finite value that does not fit.
@@ -58,6 +58,11 @@ absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& 
 
 // The half type in which `a` times the transpose of `b` is computed, if they can be multiplied.
 absl::StatusOr<DType> CheckProduct(const Operand& a, absl::string_view b_field, const Matrix& b);
+
+// Whether `rows` are the first thing that their call sent. `weights` may be null.
+inline bool StartsCall(const Operand& rows, const Weights* weights) {
+  return rows.first_row == 0 && (weights == nullptr || !weights->one_off);
+}
 
 }  // namespace warpline::server
 

@@ -141,6 +141,40 @@ def test_a_message_far_past_the_limit_is_cut_off_before_it_fills_memory(start_se
     assert_recovered(server)
 
 
+@pytest.mark.parametrize(
+    ("small", "bulk_lanes"),
+    [("sample", 2), ("gemm", 2), ("sample tail", 7), ("gemm tail", 7), ("one-off", 7)],
+)
+def test_bulk_work_gives_way_to_small_calls_but_not_to_parts_of_large_ones(
+    start_faulty, small, bulk_lanes
+):
+    server = start_faulty()
+    stream = Stream(connect(server))
+    a, b = normal(0, 1, 8), normal(1, 8, 8)
+    resident = put(connect(server), b)
+    one_off = stream.ask(create_temporary=header(b)).put.tensor.id
+    stream.ask(write_temporary={"id": one_off, "data": b.tobytes()})
+    requests = {
+        "sample": {"sample": {"logits": tensor(a)}},
+        "gemm": {"gemm": {"a": tensor(a), "weights": resident}},
+        "sample tail": {"sample": {"logits": tensor(a), "first_row": 64}},
+        "gemm tail": {"gemm": {"a": tensor(a), "weights": resident, "first_row": 64}},
+        "one-off": {"gemm": {"a": tensor(a), "weights": one_off}},
+    }
+    inject(server, "stall")
+    stream.send(0, **requests[small])
+    # Over half a launch each, so that no two share one.
+    bulk = {"probs": tensor(np.eye(5, 131_072, dtype=np.float32))}
+    for tag in range(1, 9):
+        stream.send(tag, sample=bulk)
+    wait_until(lambda: server.metric("warpline_admitted_bytes") > 8 * 5 * 131_072 * 4)
+    wait_until(lambda: server.metric("warpline_queue_jobs") == 8 - bulk_lanes)
+    assert server.metric("warpline_busy_lanes") == 1 + bulk_lanes
+    inject(server, "resume")
+    replies = {reply.tag: reply for reply in stream.close()}
+    assert [replies[tag].sample.tokens for tag in range(1, 9)] == [list(range(5))] * 8
+
+
 def test_200_calls_of_32_mib_on_stalled_lanes_stay_within_the_documented_memory(start_faulty):
     admitted, receiving, calls, connections = 256 * MIB, 8, 200, 4
     server = start_faulty("--max-admitted-bytes", admitted, "--max-receiving", receiving)

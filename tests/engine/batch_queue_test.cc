@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <tuple>
 
 #include "tests/engine/fakes.h"
 
@@ -27,6 +28,36 @@ TEST(BatchQueue, ABulkJobYieldsBetweenRanges) {
     if (batch.bulk) queue.ReleaseBulkLane(0);
   }
   EXPECT_FALSE(Pop(queue));
+}
+
+// How many lanes a bulk job gets at `now`. It leaves the queue as it found it.
+int LanesForBulk(BatchQueue& queue, Clock::time_point now) {
+  const auto job = BulkJob(100);
+  queue.Push(job);
+  std::vector<std::shared_ptr<Job>> expired;
+  std::vector<Batch> running;
+  while (auto batch = queue.Pop(0, now, expired)) running.push_back(*std::move(batch));
+  queue.Remove(*job);
+  for (const Batch& batch : running) {
+    queue.Release(batch);
+    queue.ReleaseBulkLane(0);
+  }
+  return static_cast<int>(running.size());
+}
+
+TEST(BatchQueue, BulkJobsGetFewLanesDuringASmallCallAndBrieflyAfterIt) {
+  for (const auto& [lanes, many, few] :
+       {std::tuple{1, 1, 1}, {2, 1, 1}, {4, 3, 2}, {8, 7, 2}, {16, 15, 4}}) {
+    BatchQueue queue({.lanes = lanes});
+    const Clock::time_point start = Clock::now();
+    EXPECT_EQ(LanesForBulk(queue, start), many);
+    queue.Push(SmallJob());
+    const Batch small = Pop(queue).value();
+    EXPECT_EQ(LanesForBulk(queue, start + std::chrono::hours(1)), few);
+    queue.Release(small);
+    EXPECT_EQ(LanesForBulk(queue, start + BatchQueue::kSmallCallGap / 2), few);
+    EXPECT_EQ(LanesForBulk(queue, Clock::now() + BatchQueue::kSmallCallGap), many);
+  }
 }
 
 TEST(BatchQueue, ALaunchIsBoundedInWorkButTakesAtLeastARow) {

@@ -66,8 +66,8 @@ class FakeStream : public Stream {
 
 class FakeJob : public Job {
  public:
-  FakeJob(const BatchKey& key, int64_t rows, const RowCost& bytes)
-      : Job(key, rows, bytes), visits(rows) {}
+  FakeJob(const BatchKey& key, int64_t rows, const RowCost& bytes, bool starts_call = false)
+      : Job(key, rows, bytes, starts_call), visits(rows) {}
 
   std::vector<Command> Stage(Batch& /*batch*/, const Buffers& /*buffers*/) override { return {}; }
 
@@ -89,12 +89,14 @@ class FakeJob : public Job {
 };
 
 inline std::shared_ptr<FakeJob> SmallJob(const void* weights = nullptr, int64_t rows = 1) {
-  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = 8192});
+  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = 8192},
+                                   /*starts_call=*/true);
 }
 
 // One row fills a launch.
 inline std::shared_ptr<FakeJob> BulkJob(int64_t rows, const void* weights = nullptr) {
-  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = kLaunchBytes});
+  return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = kLaunchBytes},
+                                   /*starts_call=*/true);
 }
 
 }  // namespace warpline::server

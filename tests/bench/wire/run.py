@@ -47,12 +47,12 @@ class Suite:
         # Nothing is timed while a server is still starting.
         assert all(server.target for server in (self.ours, self.unmerged, self.secure))
 
-    def interleave(self, contenders: Mapping[str, Callable[[], Any]]) -> Results:
+    def interleave(self, contenders: Mapping[str, Callable[[], Any]], by: str = "p50") -> Results:
         """Runs the contenders in turn, several times over, and keeps each one's middle run."""
         runs = [{name: run() for name, run in contenders.items()} for _ in range(self.rounds)]
 
         def speed(result: Any) -> float:
-            return float(result["latency_us"]["p50"] if isinstance(result, dict) else result)
+            return float(result["latency_us"][by] if isinstance(result, dict) else result)
 
         return {
             name: sorted((run[name] for run in runs), key=speed)[self.rounds // 2]
@@ -108,14 +108,24 @@ class Suite:
 
     def beside_bulk(self) -> Results:
         seconds = 2 * self.seconds * self.rounds
-        results = {"alone": self.rig.bench(self.ours, self.head, seconds)}
-        for name, flags in {"bulk": [], "bulk on 4 connections": ["--connections", "4"]}.items():
-            bulk = self.rig.start_bench(self.ours, self.big_gemm, seconds + 1, *flags)
+
+        def small() -> Results:
+            return self.rig.bench(self.ours, self.head, seconds)
+
+        def beside(job: Job) -> Results:
+            bulk = self.rig.start_bench(self.ours, job, seconds + 1)
             time.sleep(0.7)  # For the bulk job to make its input and begin.
-            results[f"beside {name}"] = self.rig.bench(self.ours, self.head, seconds)
+            result = small()
             assert bulk.running, "the bulk job ended too soon"
-            results[name] = json.loads(bulk.output())
-        return results
+            return {**result, "bulk": json.loads(bulk.output())}
+
+        contenders: dict[str, Callable[[], Results]] = {"1 caller": small}
+        for name, job in {"GEMM": self.big_gemm, "sampling": self.big_sample}.items():
+            contenders[f"{name} alone"] = self.bench(self.ours, job)
+            contenders[f"1 caller beside {name}"] = partial(beside, job)
+        runs = self.interleave(contenders, by="p99")
+        slowed = {f"bulk of {name}": run.pop("bulk") for name, run in runs.items() if "bulk" in run}
+        return runs | slowed
 
     def scaling(self) -> Results:
         def measure(job: Job) -> Results:
