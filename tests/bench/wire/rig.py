@@ -103,6 +103,14 @@ class Rig(ExitStack):
         subprocess.run([*command.split(), *files], check=True, capture_output=True)
         return cert, key
 
+    def await_idle_gpu(self) -> None:
+        query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+        deadline = time.monotonic() + 60
+        while self._backend == "cuda" and int(subprocess.check_output([*query, "--id=0"])) > 0:
+            if time.monotonic() > deadline:
+                raise RuntimeError("something else is using the GPU")
+            time.sleep(0.2)
+
     def start_bench(self, server: Process, job: Job, seconds: float, *flags: object) -> Process:
         command = [self._programs / "warpline", "bench", "--json", "--target", server.target]
         return Process([*command, *job.flags(), "--duration", seconds, *flags])

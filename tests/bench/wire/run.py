@@ -100,7 +100,15 @@ class Suite:
         }
         return self.interleave({name: self.bench(self.ours, job) for name, job in jobs.items()})
 
+    def plan_merged_launches(self) -> None:
+        """A server times plans for new batch sizes in the background. Left to run on, that would
+        take the GPU from the server that is measured next."""
+        for callers in (4, 16, 64, 128):
+            self.bench(self.ours, self.head, "--callers", callers)()
+        self.rig.await_idle_gpu()
+
     def merging(self) -> Results:
+        self.plan_merged_launches()
         servers = {"on": self.ours, "off": self.unmerged}
         return self.interleave(
             {name: self.bench(s, self.head, "--callers", 64) for name, s in servers.items()}
@@ -113,7 +121,7 @@ class Suite:
             return self.rig.bench(self.ours, self.head, seconds)
 
         def beside(job: Job) -> Results:
-            bulk = self.rig.start_bench(self.ours, job, seconds + 1)
+            bulk = self.rig.start_bench(self.ours, job, seconds + 1.2)
             time.sleep(0.7)  # For the bulk job to make its input and begin.
             result = small()
             assert bulk.running, "the bulk job ended too soon"
@@ -152,9 +160,11 @@ class Suite:
 
     def curves(self) -> Results:
         def curve(server: Process, most: int) -> list[Results]:
+            self.rig.await_idle_gpu()
             counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= most]
             return [self.bench(server, self.head, "--callers", count)() for count in counts]
 
+        self.plan_merged_launches()
         return {"merging on": curve(self.ours, 128), "merging off": curve(self.unmerged, 32)}
 
 
