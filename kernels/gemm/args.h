@@ -22,6 +22,8 @@ struct GemmArgs {
   // Rows that `a` and `c` have room for. The launch may read any bits from the rows after `m`, and
   // write anything to them.
   int64_t row_capacity = 0;
+  // B will not be seen again, so timing plans for its shape would be wasted.
+  bool one_off = false;
 };
 
 }  // namespace warpline::kernels

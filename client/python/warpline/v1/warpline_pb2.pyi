@@ -11,6 +11,14 @@ D_TYPE_F32: DType
 D_TYPE_I32: DType
 D_TYPE_UNSPECIFIED: DType
 
+class AllowedIds(_message.Message):
+    __slots__ = ["all", "tokens"]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    all: bool
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., all: bool = ...) -> None: ...
+
 class BadRow(_message.Message):
     __slots__ = ["reason", "row"]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -46,36 +54,42 @@ class DeviceInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., compute_capability: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ["code", "message"]
+    __slots__ = ["code", "message", "retryable"]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    RETRYABLE_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    retryable: bool
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., retryable: bool = ...) -> None: ...
 
 class GemmRequest(_message.Message):
-    __slots__ = ["a", "b", "first_row", "result_dtype", "weights"]
+    __slots__ = ["a", "b", "first_row", "refuse_overflow", "result_dtype", "weights"]
     A_FIELD_NUMBER: _ClassVar[int]
     B_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    REFUSE_OVERFLOW_FIELD_NUMBER: _ClassVar[int]
     RESULT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     a: Tensor
     b: Tensor
     first_row: int
+    refuse_overflow: bool
     result_dtype: DType
     weights: str
-    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., b: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., result_dtype: _Optional[_Union[DType, str]] = ..., first_row: _Optional[int] = ...) -> None: ...
+    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., b: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., result_dtype: _Optional[_Union[DType, str]] = ..., first_row: _Optional[int] = ..., refuse_overflow: bool = ...) -> None: ...
 
 class GemmResponse(_message.Message):
-    __slots__ = ["c", "first_row", "timing"]
+    __slots__ = ["c", "first_row", "timing", "weights"]
     C_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     c: Tensor
     first_row: int
     timing: Timing
-    def __init__(self, first_row: _Optional[int] = ..., c: _Optional[_Union[Tensor, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    weights: str
+    def __init__(self, first_row: _Optional[int] = ..., c: _Optional[_Union[Tensor, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = []
@@ -130,12 +144,14 @@ class PutTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "put", "sample", "tag", "timeout_us", "write_temporary"]
+    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "hold_weights", "put", "release_weights", "sample", "tag", "timeout_us", "write_temporary"]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREATE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     DROP_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
+    HOLD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
@@ -144,12 +160,14 @@ class RunRequest(_message.Message):
     create_temporary: TensorHeader
     drop_temporary: str
     gemm: GemmRequest
+    hold_weights: str
     put: PutTensorRequest
+    release_weights: str
     sample: SampleRequest
     tag: int
     timeout_us: int
     write_temporary: WriteTemporary
-    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., hold_weights: _Optional[str] = ..., release_weights: _Optional[str] = ...) -> None: ...
 
 class RunResponse(_message.Message):
     __slots__ = ["done", "error", "gemm", "put", "sample", "tag"]
@@ -168,7 +186,8 @@ class RunResponse(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ["allowed_tokens", "first_row", "frequency_penalty", "hidden", "logit_bias", "logits", "logprobs", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
+    __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "frequency_penalty", "hidden", "logit_bias", "logits", "logprobs", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
+    ALLOWED_IDS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +209,7 @@ class SampleRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    allowed_ids: _containers.RepeatedCompositeFieldContainer[AllowedIds]
     allowed_tokens: Tensor
     first_row: int
     frequency_penalty: _containers.RepeatedScalarFieldContainer[float]
@@ -211,23 +231,25 @@ class SampleRequest(_message.Message):
     top_k: _containers.RepeatedScalarFieldContainer[int]
     top_p: _containers.RepeatedScalarFieldContainer[float]
     weights: str
-    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., seed: _Optional[int] = ..., row_seeds: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., seed: _Optional[int] = ..., row_seeds: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., allowed_ids: _Optional[_Iterable[_Union[AllowedIds, _Mapping]]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ["bad_rows", "logprobs", "seed", "timing", "tokens", "top_logprobs"]
+    __slots__ = ["bad_rows", "logprobs", "seed", "timing", "tokens", "top_logprobs", "weights"]
     BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     bad_rows: _containers.RepeatedCompositeFieldContainer[BadRow]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     seed: int
     timing: Timing
     tokens: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    weights: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class ServerLimits(_message.Message):
     __slots__ = ["max_columns", "max_message_bytes", "max_request_bytes", "max_rows", "max_weights_bytes", "stream_window_bytes"]
