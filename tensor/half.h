@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
 
 #include "warpline/dtype.h"
 
@@ -40,13 +41,17 @@ constexpr uint16_t FloatToF16(float value) {
   return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7ff);
 }
 
-// `dtype` is kF16 or kBF16.
+// `dtype` is kF16 or kBF16. Any other is a bug in the caller, and ends the process.
 constexpr float HalfToFloat(DType dtype, uint16_t bits) {
-  return dtype == DType::kF16 ? F16ToFloat(bits) : BF16ToFloat(bits);
+  if (dtype == DType::kF16) return F16ToFloat(bits);
+  if (dtype == DType::kBF16) return BF16ToFloat(bits);
+  std::abort();
 }
 
 constexpr uint16_t FloatToHalf(DType dtype, float value) {
-  return dtype == DType::kF16 ? FloatToF16(value) : FloatToBF16(value);
+  if (dtype == DType::kF16) return FloatToF16(value);
+  if (dtype == DType::kBF16) return FloatToBF16(value);
+  std::abort();
 }
 
 }  // namespace warpline

@@ -33,8 +33,6 @@ struct Product {
 // Checks that the factors fit each other, and returns the 16-bit type that they multiply in.
 absl::StatusOr<DType> CheckProduct(const Product& product);
 
-constexpr bool IsHalf(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
-
 }  // namespace warpline::cli
 
 #endif  // WARPLINE_CLIENT_CLI_OPERAND_H_

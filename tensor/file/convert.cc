@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <concepts>
+#include <cstdlib>
 #include <cstring>
 
 #include "tensor/half.h"
@@ -48,11 +49,13 @@ float Value(Half<kType> half) {
 }
 auto Value(std::floating_point auto value) { return value; }
 
-// Calls `visit` with a value of the C++ type for `dtype`.
+// Calls `visit` with a value of the C++ type for `dtype`, which must be a float type.
 auto VisitFloat(DType dtype, auto visit) {
   if (dtype == DType::kF16) return visit(Half<DType::kF16>());
   if (dtype == DType::kBF16) return visit(Half<DType::kBF16>());
-  return dtype == DType::kF32 ? visit(0.0F) : visit(0.0);
+  if (dtype == DType::kF32) return visit(0.0F);
+  if (dtype == DType::kF64) return visit(0.0);
+  std::abort();
 }
 
 }  // namespace

@@ -117,8 +117,9 @@ absl::Status TensorFile::CheckRead(int64_t first, int64_t count, int64_t limit, 
     return absl::OutOfRangeError(
         absl::StrCat(spec_, ": cannot read ", count, " from ", first, " of ", limit));
   }
-  const bool as_float = as != DType::kI32 && as != DType::kI64;
-  if (as == dtype() || (is_float() ? as_float : as == DType::kI64)) return absl::OkStatus();
+  if (as == dtype() || (is_float() && IsFloat(as)) || (IsInteger(dtype()) && as == DType::kI64)) {
+    return absl::OkStatus();
+  }
   return absl::InvalidArgumentError(
       absl::StrCat(spec_, ": holds ", DTypeName(dtype()), "; expected ", DTypeName(as)));
 }

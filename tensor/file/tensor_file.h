@@ -26,7 +26,7 @@ class TensorFile {
   // As stored in the file. Unsigned integers have the signed type of their size.
   DType dtype() const { return layout_.dtype; }
   bool is_unsigned() const { return layout_.is_unsigned; }
-  bool is_float() const { return dtype() != DType::kI32 && dtype() != DType::kI64; }
+  bool is_float() const { return IsFloat(dtype()); }
   const std::vector<int64_t>& shape() const { return layout_.shape; }
 
   // The tensor as a matrix: a 1-D tensor is a single row, and a scalar is a row of one.

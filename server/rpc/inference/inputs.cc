@@ -70,8 +70,9 @@ absl::StatusOr<Inputs> CollectInputs(const Model& model, const inference::ModelI
 }
 
 absl::StatusOr<v1::DType> ParseDatatype(absl::string_view field, const std::string& datatype) {
-  for (auto code = static_cast<int>(DType::kF32); code <= static_cast<int>(DType::kF64); ++code) {
-    if (datatype == DatatypeName(static_cast<DType>(code))) return static_cast<v1::DType>(code);
+  for (const DType dtype :
+       {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64, DType::kF64}) {
+    if (datatype == DatatypeName(dtype)) return static_cast<v1::DType>(dtype);
   }
   return Invalid(field, ": datatype ", Quote(datatype), " is not supported here");
 }

@@ -75,8 +75,23 @@ absl::StatusOr<Model> FindModel(const std::string& name, const std::string& vers
 }
 
 const char* DatatypeName(DType dtype) {
-  constexpr const char* kNames[] = {"FP32", "FP16", "BF16", "INT32", "INT64", "FP64"};
-  return kNames[static_cast<int>(dtype) - 1];
+  switch (dtype) {
+    case DType::kF32:
+      return "FP32";
+    case DType::kF16:
+      return "FP16";
+    case DType::kBF16:
+      return "BF16";
+    case DType::kI32:
+      return "INT32";
+    case DType::kI64:
+      return "INT64";
+    case DType::kF64:
+      return "FP64";
+    case DType::kBool:
+      return "BOOL";
+  }
+  return "INVALID";
 }
 
 }  // namespace warpline::server
