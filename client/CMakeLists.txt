@@ -1,6 +1,9 @@
 warpline_library(client
-  SOURCES async_calls.cc call.cc client.cc exchange.cc gemm.cc manage.cc pieces.cc sample.cc
-          session.cc stream_pool.cc transport.cc upload.cc weights_source.cc workers.cc
+  SOURCES client.cc
+          calls/gemm.cc calls/manage.cc calls/pieces.cc calls/sample.cc
+          runtime/async_calls.cc runtime/call_context.cc runtime/workers.cc
+          transport/client_core.cc transport/exchange.cc transport/stream_pool.cc transport/transport.cc
+          weights/upload.cc weights/weights_source.cc
   PUBLIC warpline_tensor absl::statusor absl::time
   PRIVATE warpline_codec warpline_grpc_bridge warpline_proto Threads::Threads)
 target_include_directories(warpline_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -2,8 +2,8 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 warpline_library(commands
-  SOURCES bench.cc console.cc gemm.cc load.cc operand.cc output_file.cc reference.cc row_options.cc
-          sample.cc session.cc store.cc synthetic.cc verify.cc
+  SOURCES bench.cc console.cc gemm.cc load.cc matrix_file.cc output_file.cc reference.cc row_options.cc
+          remote.cc sample.cc store.cc synthetic.cc verify.cc
   PUBLIC warpline_client warpline_tensor_file
   PRIVATE absl::str_format nlohmann_json::nlohmann_json Threads::Threads)
 # One unit takes half the time to compile.

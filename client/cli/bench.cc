@@ -20,7 +20,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // What all the callers send.
-struct Job {
+struct Workload {
   bool samples;
   Matrix input;
   int64_t outputs;  // V or N.
@@ -28,7 +28,7 @@ struct Job {
   std::optional<Matrix> one_off;
 };
 
-absl::StatusOr<Job> PrepareJob(const Session& session, const BenchFlags& flags) {
+absl::StatusOr<Workload> PrepareWorkload(const Remote& remote, const BenchFlags& flags) {
   constexpr int64_t kMaxCallBytes = int64_t{16} << 30;
   const bool samples = flags.job == "probs" || flags.job == "hidden";
   TensorInfo b = {.rows = samples ? flags.vocabulary : flags.n, .columns = flags.k};
@@ -36,22 +36,24 @@ absl::StatusOr<Job> PrepareJob(const Session& session, const BenchFlags& flags) 
     if (flags.job != "hidden" && flags.job != "gemm") {
       return absl::InvalidArgumentError("--weights goes with --job hidden or --job gemm");
     }
-    WARPLINE_ASSIGN_OR_RETURN(b, session.FindWeights(flags.weights));
+    WARPLINE_ASSIGN_OR_RETURN(b, remote.FindWeights(flags.weights));
   }
   const int64_t held_rows = flags.rows + (flags.job == "gemm-inline" ? b.rows : 0);
   if (held_rows * (flags.job == "hidden" ? b.columns : b.rows + b.columns) * 2 > kMaxCallBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("one call would move more than ", BytesText(kMaxCallBytes), "; lower --rows"));
   }
-  if (flags.job == "probs") return Job{samples, RandomProbabilities(flags.rows, b.rows), b.rows};
+  if (flags.job == "probs")
+    return Workload{samples, RandomProbabilities(flags.rows, b.rows), b.rows};
 
-  Job job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows, Weights(b.id)};
+  Workload job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows,
+                  Weights(b.id)};
   const MatrixReader random = RandomWeights(b.rows, b.columns);
   if (flags.job == "gemm-inline") {
     WARPLINE_ASSIGN_OR_RETURN(job.one_off, Matrix::Read(random, 0, b.rows));
   } else if (flags.weights.empty()) {
     // A temporary leaves nothing on the server, however the run ends.
-    WARPLINE_ASSIGN_OR_RETURN(job.weights, session.client.Temporary(random));
+    WARPLINE_ASSIGN_OR_RETURN(job.weights, remote.client.Temporary(random));
   }
   return job;
 }
@@ -62,8 +64,8 @@ absl::StatusOr<Timing> TimingOf(const absl::StatusOr<Result>& result) {
   return result->timing;
 }
 
-Call MakeCall(const Client& client, const CallOptions& options, const BenchFlags& flags,
-              const Job& job) {
+Caller MakeCaller(const Client& client, const CallOptions& options, const BenchFlags& flags,
+                  const Workload& job) {
   if (job.samples) {
     SampleArgs args = {.weights = job.weights, .top_k = {flags.top_k}, .seed = 1, .step = {0}};
     (flags.job == "probs" ? args.probs : args.hidden) = job.input.view();
@@ -80,7 +82,7 @@ Call MakeCall(const Client& client, const CallOptions& options, const BenchFlags
   };
 }
 
-Json Summarize(const BenchFlags& flags, const Job& job, const LoadResult& load) {
+Json Summarize(const BenchFlags& flags, const Workload& job, const LoadResult& load) {
   const double calls = load.latencies_us.size();
   const int64_t call_bytes = job.input.bytes() + (job.one_off ? job.one_off->bytes() : 0) +
                              flags.rows * (job.samples ? 8 : 2 * job.outputs);
@@ -112,7 +114,7 @@ Json Summarize(const BenchFlags& flags, const Job& job, const LoadResult& load) 
           {"launch_rows", load.sums.launch_rows / calls}};
 }
 
-void PrintTable(const Job& job, const Json& report) {
+void PrintTable(const Workload& job, const Json& report) {
   const auto text = [&](const char* key) { return report[key].get<std::string>(); };
   const auto number = [&](const char* key) { return report[key].get<double>(); };
   const auto times = [&](const char* key) {
@@ -146,11 +148,11 @@ void PrintTable(const Job& job, const Json& report) {
 
 }  // namespace
 
-absl::Status Bench(const SessionOptions& options, const BenchFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  WARPLINE_ASSIGN_OR_RETURN(const Job job, PrepareJob(session, flags));
-  std::vector<Call> callers(flags.callers);
-  for (Call& call : callers) call = MakeCall(session.client, {options.timeout}, flags, job);
+absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags) {
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  WARPLINE_ASSIGN_OR_RETURN(const Workload job, PrepareWorkload(remote, flags));
+  std::vector<Caller> callers(flags.callers);
+  for (Caller& call : callers) call = MakeCaller(remote.client, {options.timeout}, flags, job);
   WARPLINE_ASSIGN_OR_RETURN(const LoadResult load, RunLoad(flags, callers));
   if (load.latencies_us.empty()) {
     return load.errors > 0 ? load.first_error
@@ -158,7 +160,7 @@ absl::Status Bench(const SessionOptions& options, const BenchFlags& flags) {
   }
 
   Json report = Summarize(flags, job, load);
-  report["backend"] = session.BackendText();
+  report["backend"] = remote.BackendText();
   if (flags.json) {
     std::puts(report.dump().c_str());
   } else {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "client/cli/session.h"
+#include "client/cli/remote.h"
 #include "warpline/dtype.h"
 
 namespace warpline::cli {
@@ -66,14 +66,14 @@ struct BenchFlags {
   bool json = false;
 };
 
-absl::Status Info(const SessionOptions& options);
-absl::Status List(const SessionOptions& options);
-absl::Status Delete(const SessionOptions& options, const std::string& id);
-absl::Status Put(const SessionOptions& options, const PutFlags& flags);
-absl::Status Gemm(const SessionOptions& options, const GemmFlags& flags);
-absl::Status Sample(const SessionOptions& options, const SampleFlags& flags);
-absl::Status Verify(const SessionOptions& options);
-absl::Status Bench(const SessionOptions& options, const BenchFlags& flags);
+absl::Status Info(const RemoteOptions& options);
+absl::Status List(const RemoteOptions& options);
+absl::Status Delete(const RemoteOptions& options, const std::string& id);
+absl::Status Put(const RemoteOptions& options, const PutFlags& flags);
+absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags);
+absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags);
+absl::Status Verify(const RemoteOptions& options);
+absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags);
 
 }  // namespace warpline::cli
 

@@ -5,7 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/matrix.h"
-#include "client/cli/operand.h"
+#include "client/cli/matrix_file.h"
 #include "client/cli/output_file.h"
 #include "client/cli/slabs.h"
 #include "tensor/file/convert.h"
@@ -39,7 +39,7 @@ Matrix Widened(const Matrix& matrix) {
   return wide;
 }
 
-absl::Status WriteProduct(const Session& session, const GemmFlags& flags, const MatrixReader& a,
+absl::Status WriteProduct(const Remote& remote, const GemmFlags& flags, const MatrixReader& a,
                           const Weights& b, int64_t n) {
   const bool safetensors = absl::EndsWith(flags.out, ".safetensors");
   const DType result = flags.f32_result ? DType::kF32 : a.dtype;
@@ -63,7 +63,7 @@ absl::Status WriteProduct(const Session& session, const GemmFlags& flags, const 
                            .weights = b,
                            .c = c.mutable_view(),
                            .first_row = static_cast<uint64_t>(slab.first)};
-    WARPLINE_RETURN_IF_ERROR(session.client.Gemm(args, session.call).status());
+    WARPLINE_RETURN_IF_ERROR(remote.client.Gemm(args, remote.call).status());
     return widen ? Widened(c) : std::move(c);
   };
   const auto write = [&](const Matrix& c) {
@@ -76,29 +76,29 @@ absl::Status WriteProduct(const Session& session, const GemmFlags& flags, const 
 
 }  // namespace
 
-absl::Status Gemm(const SessionOptions& options, const GemmFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto a_file, OpenOperand(flags.a));
+absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
+  WARPLINE_ASSIGN_OR_RETURN(const auto a_file, OpenFloats(flags.a));
   Product product = {"a", AsRequested(*a_file, flags), "b"};
   std::shared_ptr<const TensorFile> b_file;
   if (!flags.b.empty()) {
-    WARPLINE_ASSIGN_OR_RETURN(b_file, OpenOperand(flags.b));
+    WARPLINE_ASSIGN_OR_RETURN(b_file, OpenFloats(flags.b));
     product.right = AsRequested(*b_file, flags);
     WARPLINE_RETURN_IF_ERROR(CheckProduct(product).status());
     NoteIfSwapped(product.left, product.right);
   }
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   if (b_file == nullptr) {
     product.right_name = "weights";
-    WARPLINE_ASSIGN_OR_RETURN(product.right, session.FindWeights(flags.weights));
+    WARPLINE_ASSIGN_OR_RETURN(product.right, remote.FindWeights(flags.weights));
   }
   WARPLINE_ASSIGN_OR_RETURN(const DType dtype, CheckProduct(product));
-  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader a, ReadAs(session, a_file, dtype));
+  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader a, ReadAs(remote, a_file, dtype));
   Weights b(product.right.id);
   if (b_file != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(session, b_file, dtype));
-    WARPLINE_ASSIGN_OR_RETURN(b, session.client.Temporary(std::move(reader)));
+    WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(remote, b_file, dtype));
+    WARPLINE_ASSIGN_OR_RETURN(b, remote.client.Temporary(std::move(reader)));
   }
-  return WriteProduct(session, flags, a, b, product.right.rows);
+  return WriteProduct(remote, flags, a, b, product.right.rows);
 }
 
 }  // namespace warpline::cli

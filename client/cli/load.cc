@@ -21,12 +21,12 @@ class Load {
  public:
   explicit Load(const BenchFlags& flags) : flags_(flags) {}
 
-  absl::StatusOr<LoadResult> Run(const std::vector<Call>& callers) {
+  absl::StatusOr<LoadResult> Run(const std::vector<Caller>& callers) {
     std::barrier warm(callers.size(), [this]() noexcept { start_ = Clock::now(); });
     {
       std::vector<std::jthread> threads;
       threads.reserve(callers.size());
-      for (const Call& call : callers) {
+      for (const Caller& call : callers) {
         threads.emplace_back([&] {
           WarmUp(call);
           warm.arrive_and_wait();
@@ -51,14 +51,14 @@ class Load {
 
   double Now() const { return Seconds(Clock::now() - start_).count(); }
 
-  void WarmUp(const Call& call) {
+  void WarmUp(const Caller& call) {
     absl::Status status;
     for (int i = 0; i < flags_.warmup && status.ok(); ++i) status = call(i).status();
     const std::scoped_lock lock(mutex_);
     warm_up_status_.Update(status);
   }
 
-  void Drive(const Call& call) {
+  void Drive(const Caller& call) {
     prctl(PR_SET_TIMERSLACK, 1);  // By default a sleep runs 50 us over, which would count.
     while (true) {
       const int64_t index = next_++;
@@ -103,7 +103,7 @@ double LoadResult::Percentile(double fraction) const {
   return latencies_us[std::max<size_t>(std::ceil(fraction * latencies_us.size()), 1) - 1];
 }
 
-absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Call>& callers) {
+absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Caller>& callers) {
   return Load(flags).Run(callers);
 }
 

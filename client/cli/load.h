@@ -12,7 +12,7 @@
 namespace warpline::cli {
 
 // Makes call number `index` and waits for it. Each caller has its own, and its own thread.
-using Call = std::function<absl::StatusOr<Timing>(int64_t index)>;
+using Caller = std::function<absl::StatusOr<Timing>(int64_t index)>;
 
 struct LoadResult {
   // The value that `fraction` of the latencies do not exceed. There must be at least one.
@@ -29,7 +29,7 @@ struct LoadResult {
 
 // At a fixed rate, latency counts from when a call was due, so a server cannot hide a stall by
 // holding its callers up. An error during the warm-up fails the run.
-absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Call>& callers);
+absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Caller>& callers);
 
 }  // namespace warpline::cli
 

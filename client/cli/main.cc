@@ -60,9 +60,9 @@ void AddDType(CLI::App& app, std::optional<DType>& dtype, const char* help) {
 }
 
 struct ConnectionFlags {
-  SessionOptions Options() const {
-    SessionOptions options = {client,
-                              seconds > 0 ? absl::Seconds(seconds) : absl::InfiniteDuration()};
+  RemoteOptions Options() const {
+    RemoteOptions options = {client,
+                             seconds > 0 ? absl::Seconds(seconds) : absl::InfiniteDuration()};
     if (use_tls || !(tls.ca + tls.cert + tls.server_name).empty()) options.client.tls = tls;
     return options;
   }
@@ -197,7 +197,7 @@ int Main(int argc, char** argv) {
   ConnectionFlags connection;
   AddConnection(app, connection);
 
-  using Command = std::function<absl::Status(const SessionOptions&)>;
+  using Command = std::function<absl::Status(const RemoteOptions&)>;
   Command chosen;
   const auto add = [&](const char* name, const char* summary, const char* examples,
                        const Command& command) -> CLI::App& {
@@ -211,25 +211,25 @@ int Main(int argc, char** argv) {
                 "  warpline sample --probs probs.npy --top-k 50 --seed 1\n"
                 "  warpline sample --logits logits.npy --temperature per_row.npy --top-p 0.9\n"
                 "  warpline sample --hidden h.npy --weights head --logit-bias 13=-inf --logprobs 5",
-                [&](const SessionOptions& options) { return Sample(options, sample); }),
+                [&](const RemoteOptions& options) { return Sample(options, sample); }),
             sample);
   GemmFlags gemm;
   AddGemm(add("gemm", "Compute C = A * transpose(B)",
               "  warpline gemm --a a.npy --b b.npy --out c.npy\n"
               "  warpline gemm --a a.npy --weights $(warpline put b.npy) --out c.npy",
-              [&](const SessionOptions& options) { return Gemm(options, gemm); }),
+              [&](const RemoteOptions& options) { return Gemm(options, gemm); }),
           gemm);
   PutFlags put;
   AddPut(add("put", "Upload weights, and print their id",
              "  warpline put b.npy\n  warpline put model.safetensors:lm_head.weight",
-             [&](const SessionOptions& options) { return Put(options, put); }),
+             [&](const RemoteOptions& options) { return Put(options, put); }),
          put);
   add("list", "List the server's weights: id, type and shape, size, names", "  warpline list",
       List);
   std::string id;
   AddText(add("delete", "Remove weights from the server",
               "  warpline delete 9f86d081884c7d659a2feaa0c55ad015",
-              [&](const SessionOptions& options) { return Delete(options, id); }),
+              [&](const RemoteOptions& options) { return Delete(options, id); }),
           "id", "ID", id, "As printed by put or list")
       ->required();
   add("info", "Describe the server", "  warpline info --target gpu-host:50051", Info);
@@ -239,7 +239,7 @@ int Main(int argc, char** argv) {
   AddBench(add("bench", "Measure throughput and latency",
                "  warpline bench --job probs --rows 64\n"
                "  warpline bench --job hidden --callers 64 --rate 5000 --duration 10 --json",
-               [&](const SessionOptions& options) { return Bench(options, bench); }),
+               [&](const RemoteOptions& options) { return Bench(options, bench); }),
            bench);
 
   try {

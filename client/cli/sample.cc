@@ -7,7 +7,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/matrix.h"
-#include "client/cli/operand.h"
+#include "client/cli/matrix_file.h"
 #include "client/cli/row_options.h"
 #include "client/cli/slabs.h"
 #include "tensor/status_macros.h"
@@ -25,18 +25,18 @@ struct Input {
   int64_t vocabulary;
 };
 
-absl::StatusOr<Input> PrepareInput(const Session& session, const SampleFlags& flags,
+absl::StatusOr<Input> PrepareInput(const Remote& remote, const SampleFlags& flags,
                                    const std::shared_ptr<const TensorFile>& file) {
   if (flags.hidden.empty()) {
     const DType dtype = IsHalf(file->dtype()) ? file->dtype() : DType::kF32;
-    WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(session, file, dtype));
+    WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(remote, file, dtype));
     return Input{reader, flags.probs.empty() ? &SampleArgs::logits : &SampleArgs::probs, Weights(),
                  reader.columns};
   }
-  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo weights, session.FindWeights(flags.weights));
+  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo weights, remote.FindWeights(flags.weights));
   WARPLINE_ASSIGN_OR_RETURN(const DType dtype,
                             CheckProduct({"hidden", Describe(*file), "weights", weights}));
-  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(session, file, dtype));
+  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(remote, file, dtype));
   return Input{reader, &SampleArgs::hidden, Weights(weights.id), weights.rows};
 }
 
@@ -56,12 +56,11 @@ void AppendLines(const SampleResult& result, std::string& text) {
 
 }  // namespace
 
-absl::Status Sample(const SessionOptions& options, const SampleFlags& flags) {
+absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags) {
   // Exactly one of the three is set.
-  WARPLINE_ASSIGN_OR_RETURN(const auto file,
-                            OpenOperand(flags.probs + flags.logits + flags.hidden));
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  WARPLINE_ASSIGN_OR_RETURN(const Input input, PrepareInput(session, flags, file));
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenFloats(flags.probs + flags.logits + flags.hidden));
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  WARPLINE_ASSIGN_OR_RETURN(const Input input, PrepareInput(remote, flags, file));
   WARPLINE_ASSIGN_OR_RETURN(const RowOptions row_options,
                             RowOptions::Parse(flags, input.reader.rows, input.vocabulary));
   // Every slab must draw with the same seed, so the library cannot be left to pick it.
@@ -81,7 +80,7 @@ absl::Status Sample(const SessionOptions& options, const SampleFlags& flags) {
                       .logprobs = flags.logprobs}};
     call.args.*input.field = rows.view();
     WARPLINE_RETURN_IF_ERROR(row_options.Fill(slab, call));
-    return session.client.Sample(call.args, session.call);
+    return remote.client.Sample(call.args, remote.call);
   };
   std::string lines;
   const auto print = [&](const SampleResult& result) {

@@ -3,14 +3,14 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/operand.h"
+#include "client/cli/matrix_file.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::cli {
 
-absl::Status Info(const SessionOptions& options) {
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  const ServerInfo& server = session.server;
+absl::Status Info(const RemoteOptions& options) {
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  const ServerInfo& server = remote.server;
   const auto line = [](const char* name, const std::string& value) {
     absl::PrintF("%-9s %s\n", name, value);
   };
@@ -33,9 +33,9 @@ absl::Status Info(const SessionOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status List(const SessionOptions& options) {
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  WARPLINE_ASSIGN_OR_RETURN(const auto resident, session.client.List(session.call));
+absl::Status List(const RemoteOptions& options) {
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  WARPLINE_ASSIGN_OR_RETURN(const auto resident, remote.client.List(remote.call));
   if (resident.empty()) Note("the server has no weights");
   for (const TensorInfo& tensor : resident) {
     absl::PrintF("%s\t%s\t%s\t%s\n", tensor.id, TypeAndShape(tensor),
@@ -45,23 +45,23 @@ absl::Status List(const SessionOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status Delete(const SessionOptions& options, const std::string& id) {
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  return session.client.Delete(id, session.call);
+absl::Status Delete(const RemoteOptions& options, const std::string& id) {
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  return remote.client.Delete(id, remote.call);
 }
 
-absl::Status Put(const SessionOptions& options, const PutFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenOperand(flags.file));
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
+absl::Status Put(const RemoteOptions& options, const PutFlags& flags) {
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenFloats(flags.file));
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   const DType dtype = flags.dtype.value_or(IsHalf(file->dtype()) ? file->dtype() : DType::kF16);
-  WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(session, file, dtype));
+  WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(remote, file, dtype));
   std::optional<Progress> progress;
   progress.emplace("put", reader.rows, reader.columns * ElementBytes(dtype));
   reader.read = [&progress, read = reader.read](int64_t first, int64_t count, void* out) {
     progress->Advance(count);
     return read(first, count, out);
   };
-  WARPLINE_ASSIGN_OR_RETURN(const Weights weights, session.client.Put(reader, dtype, session.call));
+  WARPLINE_ASSIGN_OR_RETURN(const Weights weights, remote.client.Put(reader, dtype, remote.call));
   progress.reset();
   absl::PrintF("%s\n", weights.id());
   return absl::OkStatus();

@@ -28,7 +28,7 @@ A signed sum over each whole row is within rounding, and row 0 has the same bits
 
 class Verifier {
  public:
-  explicit Verifier(const Session& session) : session_(session) {}
+  explicit Verifier(const Remote& remote) : remote_(remote) {}
 
   int failures() const { return failures_; }
 
@@ -41,7 +41,7 @@ class Verifier {
     SampleArgs args = {.probs = probs.view(), .seed = 1};
     for (int64_t r = 0; r < kRows; ++r) args.top_k.push_back(kTopK[r % std::size(kTopK)]);
     const auto sample = [&](const SampleArgs& call) {
-      return session_.client.Sample(call, session_.call);
+      return remote_.client.Sample(call, remote_.call);
     };
 
     std::vector<std::vector<int64_t>> draws;
@@ -66,16 +66,16 @@ class Verifier {
 
   absl::Status Gemm(int64_t n, int64_t k) {
     std::vector<int64_t> sizes = {1, 972};
-    if (session_.server.backend == "cuda") sizes.push_back(8192);
+    if (remote_.server.backend == "cuda") sizes.push_back(8192);
     const Matrix activations = RandomActivations(DType::kF16, sizes.back(), k);
     WARPLINE_ASSIGN_OR_RETURN(const Matrix b, Matrix::Read(RandomWeights(n, k), 0, n));
-    WARPLINE_ASSIGN_OR_RETURN(const Weights weights, session_.client.Temporary(b.view()));
+    WARPLINE_ASSIGN_OR_RETURN(const Weights weights, remote_.client.Temporary(b.view()));
     std::string first_row;
     for (const int64_t m : sizes) {
       Matrix c(DType::kF16, m, n);
       GemmArgs args = {.a = activations.view(), .weights = weights, .c = c.mutable_view()};
       args.a.rows = m;
-      const auto multiply = [&] { return session_.client.Gemm(args, session_.call); };
+      const auto multiply = [&] { return remote_.client.Gemm(args, remote_.call); };
       WARPLINE_RETURN_IF_ERROR(multiply().status());
       std::memset(args.c.data, 0xff, c.bytes());  // NaN, so that a row left unwritten shows.
       WARPLINE_ASSIGN_OR_RETURN(const GemmResult result, Timed(multiply));
@@ -108,19 +108,19 @@ class Verifier {
     std::fflush(stdout);
   }
 
-  const Session& session_;
+  const Remote& remote_;
   std::chrono::duration<double, std::micro> timed_{};
   int failures_ = 0;
 };
 
 }  // namespace
 
-absl::Status Verify(const SessionOptions& options) {
-  WARPLINE_ASSIGN_OR_RETURN(const Session session, Session::Connect(options));
-  absl::PrintF("Warpline %s at %s on %s\n\n", session.server.version, options.client.target,
-               session.BackendText());
+absl::Status Verify(const RemoteOptions& options) {
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  absl::PrintF("Warpline %s at %s on %s\n\n", remote.server.version, options.client.target,
+               remote.BackendText());
   absl::PrintF(kColumns, "job", "time", "pieces", "wire", "queue", "copy", "kernel", "result");
-  Verifier verifier(session);
+  Verifier verifier(remote);
   WARPLINE_RETURN_IF_ERROR(verifier.Sampling());
   WARPLINE_RETURN_IF_ERROR(verifier.Gemm(4096, 4096));
   WARPLINE_RETURN_IF_ERROR(verifier.Gemm(5120, 2048));

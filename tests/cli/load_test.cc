@@ -12,7 +12,7 @@ namespace {
 
 TEST(Load, MakesExactlyTheCallsAskedForAndCountsFailures) {
   std::atomic<int> made = 0;
-  const Call call = [&](int64_t index) -> absl::StatusOr<Timing> {
+  const Caller call = [&](int64_t index) -> absl::StatusOr<Timing> {
     ++made;
     if (index % 10 == 9) return absl::UnavailableError("gone");
     return Timing{.kernel_us = 2};
@@ -26,13 +26,13 @@ TEST(Load, MakesExactlyTheCallsAskedForAndCountsFailures) {
 }
 
 TEST(Load, AFailedWarmUpFailsTheRun) {
-  const Call call = [](int64_t /*index*/) { return absl::NotFoundError("no weights"); };
+  const Caller call = [](int64_t /*index*/) { return absl::NotFoundError("no weights"); };
   EXPECT_TRUE(absl::IsNotFound(RunLoad({.count = 100}, {call, call}).status()));
 }
 
 // These are lower bounds, which a slow machine cannot break.
 TEST(Load, AtAFixedRateAStallCountsAgainstEveryCallThatItHeldUp) {
-  const Call stalls_once = [](int64_t index) {
+  const Caller stalls_once = [](int64_t index) {
     if (index == 0) absl::SleepFor(absl::Milliseconds(50));
     return Timing();
   };

@@ -1,4 +1,4 @@
-#include "client/cli/session.h"
+#include "client/cli/remote.h"
 
 #include <unistd.h>
 
@@ -14,7 +14,7 @@
 
 namespace warpline::cli {
 
-absl::StatusOr<Session> Session::Connect(const SessionOptions& options) {
+absl::StatusOr<Remote> Remote::Connect(const RemoteOptions& options) {
   const std::string& target = options.client.target;
   if (absl::StartsWith(target, "http://") || absl::StartsWith(target, "https://") ||
       !absl::StrContains(target, ':')) {
@@ -24,7 +24,7 @@ absl::StatusOr<Session> Session::Connect(const SessionOptions& options) {
   const CallOptions call = {.deadline = absl::Now() + options.timeout};
   WARPLINE_ASSIGN_OR_RETURN(Client client, Client::Create(options.client));
   absl::StatusOr<ServerInfo> server = client.Info(call);
-  if (server.ok()) return Session{std::move(client), call, *std::move(server)};
+  if (server.ok()) return Remote{std::move(client), call, *std::move(server)};
   return absl::Status(
       server.status().code(),
       absl::StrCat(server.status().message(),
@@ -37,7 +37,7 @@ absl::StatusOr<Session> Session::Connect(const SessionOptions& options) {
                          "checks its clients."));
 }
 
-absl::StatusOr<TensorInfo> Session::FindWeights(const std::string& id_or_name) const {
+absl::StatusOr<TensorInfo> Remote::FindWeights(const std::string& id_or_name) const {
   constexpr int kShown = 20;
   WARPLINE_ASSIGN_OR_RETURN(const std::vector<TensorInfo> resident, client.List(call));
   std::string message = absl::StrCat("the server has no weights '", id_or_name, "'. ");
@@ -56,7 +56,7 @@ absl::StatusOr<TensorInfo> Session::FindWeights(const std::string& id_or_name) c
   return absl::NotFoundError(message);
 }
 
-std::string Session::BackendText() const {
+std::string Remote::BackendText() const {
   const auto name = [](std::string* out, const DeviceInfo& device) { *out += device.name; };
   return absl::StrCat(server.backend, " (", absl::StrJoin(server.devices, ", ", name), ")");
 }

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_CALL_H_
-#define WARPLINE_CLIENT_CALL_H_
+#ifndef WARPLINE_CLIENT_RUNTIME_CALL_CONTEXT_H_
+#define WARPLINE_CLIENT_RUNTIME_CALL_CONTEXT_H_
 
 #include <atomic>
 #include <condition_variable>
@@ -17,22 +17,22 @@ namespace warpline::client {
 
 // What the threads that work for one call share: its deadline, its cancellation, and the count of
 // references that gRPC holds to the caller's memory. Thread-safe.
-class Call {
+class CallContext {
  public:
   // While it lives, Cancel runs `wake` under the call's lock. So do not make or destroy a Watch
   // while holding a lock that `wake` takes.
   class Watch {
    public:
-    Watch(Call& call, std::function<void()> wake);
+    Watch(CallContext& call, std::function<void()> wake);
     Watch(const Watch&) = delete;
     ~Watch();
 
    private:
-    Call& call_;
+    CallContext& call_;
     std::list<std::function<void()>>::iterator entry_;
   };
 
-  explicit Call(const CallOptions& options);
+  explicit CallContext(const CallOptions& options);
 
   absl::Time deadline() const { return deadline_; }
 
@@ -68,4 +68,4 @@ uint64_t RandomBits();
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_CALL_H_
+#endif  // WARPLINE_CLIENT_RUNTIME_CALL_CONTEXT_H_

@@ -1,12 +1,12 @@
 // Requests and replies on a leased Run stream, which carries one request at a time.
-#ifndef WARPLINE_CLIENT_EXCHANGE_H_
-#define WARPLINE_CLIENT_EXCHANGE_H_
+#ifndef WARPLINE_CLIENT_TRANSPORT_EXCHANGE_H_
+#define WARPLINE_CLIENT_TRANSPORT_EXCHANGE_H_
 
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "client/call.h"
-#include "client/stream_pool.h"
+#include "client/runtime/call_context.h"
+#include "client/transport/stream_pool.h"
 #include "proto/codec.h"
 #include "warpline/types.h"
 #include "warpline/v1/warpline.pb.h"
@@ -20,7 +20,7 @@ struct RowRange {
 
 struct Request {
   // Fills `tensor`, a part of `message`, with rows that stay in the caller's memory.
-  void Attach(Call& call, const MatrixView& matrix, RowRange rows, v1::Tensor& tensor);
+  void Attach(CallContext& call, const MatrixView& matrix, RowRange rows, v1::Tensor& tensor);
 
   v1::RunRequest message;
   Attachments attachments;
@@ -32,13 +32,13 @@ struct Reply {
 };
 
 // Sets the tag and the timeout, and sends.
-absl::Status Send(Call& call, StreamPool::Lease& lease, Request request);
+absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request);
 
 // The next reply, or the error that it carries.
-absl::StatusOr<Reply> Receive(Call& call, StreamPool::Lease& lease);
+absl::StatusOr<Reply> Receive(CallContext& call, StreamPool::Lease& lease);
 
 // Sends, and gives the first reply.
-absl::StatusOr<Reply> Exchange(Call& call, StreamPool::Lease& lease, Request request);
+absl::StatusOr<Reply> Exchange(CallContext& call, StreamPool::Lease& lease, Request request);
 
 // INVALID_ARGUMENT, naming `field`, for a matrix that cannot be sent or written.
 absl::Status CheckShape(const char* field, DType dtype, int64_t rows, int64_t columns);
@@ -46,10 +46,10 @@ absl::Status CheckMatrix(const char* field, const MatrixView& matrix);
 
 int64_t RowBytes(const auto& matrix) { return matrix.columns * ElementBytes(matrix.dtype); }
 
-absl::Cord BorrowRows(Call& call, const MatrixView& matrix, RowRange rows);
+absl::Cord BorrowRows(CallContext& call, const MatrixView& matrix, RowRange rows);
 
 TensorInfo FromProto(const v1::TensorInfo& info);
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_EXCHANGE_H_
+#endif  // WARPLINE_CLIENT_TRANSPORT_EXCHANGE_H_

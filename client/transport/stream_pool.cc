@@ -1,4 +1,4 @@
-#include "client/stream_pool.h"
+#include "client/transport/stream_pool.h"
 
 #include <algorithm>
 #include <iterator>
@@ -17,7 +17,7 @@ constexpr int64_t kSpareProbes = 2;
 }  // namespace
 
 StreamPool::Lease::Lease(StreamPool& pool, size_t connection, uint64_t generation,
-                         std::unique_ptr<Stream> stream)
+                         std::unique_ptr<RunStream> stream)
     : pool_(pool), connection_(connection), generation_(generation), stream_(std::move(stream)) {}
 
 StreamPool::Lease::~Lease() {
@@ -27,9 +27,11 @@ StreamPool::Lease::~Lease() {
 StreamPool::StreamPool(Transport& transport, int connections, absl::Duration max_stream_age)
     : transport_(transport), max_stream_age_(max_stream_age), connections_(connections) {}
 
-absl::StatusOr<StreamPool::Lease> StreamPool::Take(Call& call) { return TakeOrOpen(call, ""); }
+absl::StatusOr<StreamPool::Lease> StreamPool::Take(CallContext& call) {
+  return TakeOrOpen(call, "");
+}
 
-absl::StatusOr<StreamPool::Lease> StreamPool::Take(Call& call, const std::string& replica) {
+absl::StatusOr<StreamPool::Lease> StreamPool::Take(CallContext& call, const std::string& replica) {
   for (size_t misses = 0;; ++misses) {
     WARPLINE_ASSIGN_OR_RETURN(Lease lease, TakeOrOpen(call, replica));
     if (lease.replica() == replica) return lease;
@@ -40,7 +42,8 @@ absl::StatusOr<StreamPool::Lease> StreamPool::Take(Call& call, const std::string
   }
 }
 
-absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(Call& call, const std::string& replica) {
+absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call,
+                                                         const std::string& replica) {
   Streams closing;
   std::unique_lock lock(mutex_);
   const auto least_busy = std::ranges::min_element(connections_, {}, &Connection::leases);
@@ -51,7 +54,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(Call& call, const std::
   const uint64_t generation = connection.generation;
   if (replica.empty() && connection.probes_left > 0) {
     --connection.probes_left;
-  } else if (std::unique_ptr<Stream> idle = TakeIdle(connection, replica)) {
+  } else if (std::unique_ptr<RunStream> idle = TakeIdle(connection, replica)) {
     return Lend(index, generation, std::move(idle));
   }
 
@@ -59,7 +62,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(Call& call, const std::
   const Channel channel = connection.channel;
   lock.unlock();
   closing.clear();
-  absl::StatusOr<std::unique_ptr<Stream>> opened = transport_.OpenRun(call, channel);
+  absl::StatusOr<std::unique_ptr<RunStream>> opened = transport_.OpenRun(call, channel);
   lock.lock();
 
   if (opened.ok()) {
@@ -106,7 +109,8 @@ void StreamPool::Renew(Connection& connection, Streams& closing) {
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.leases == 0; });
 }
 
-std::unique_ptr<Stream> StreamPool::TakeIdle(Connection& connection, const std::string& replica) {
+std::unique_ptr<RunStream> StreamPool::TakeIdle(Connection& connection,
+                                                const std::string& replica) {
   // Newest first, so that a lone caller stays on one stream for each replica.
   auto idle = std::views::reverse(connection.idle);
   const auto load = [&](const auto& stream) { return replicas_[stream->replica()]; };
@@ -114,13 +118,13 @@ std::unique_ptr<Stream> StreamPool::TakeIdle(Connection& connection, const std::
   const auto found = replica.empty() ? std::ranges::min_element(idle, {}, load)
                                      : std::ranges::find_if(idle, wanted);
   if (found == idle.end()) return nullptr;
-  std::unique_ptr<Stream> stream = std::move(*found);
+  std::unique_ptr<RunStream> stream = std::move(*found);
   connection.idle.erase(std::next(found).base());
   return stream;
 }
 
 StreamPool::Lease StreamPool::Lend(size_t connection, uint64_t generation,
-                                   std::unique_ptr<Stream> stream) {
+                                   std::unique_ptr<RunStream> stream) {
   Load& load = replicas_[stream->replica()];
   ++load.leases;
   load.last_turn = ++turn_;

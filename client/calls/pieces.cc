@@ -1,10 +1,10 @@
-#include "client/pieces.h"
+#include "client/calls/pieces.h"
 
 #include <algorithm>
 #include <chrono>
 #include <utility>
 
-#include "client/weights_source.h"
+#include "client/weights/weights_source.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -34,14 +34,14 @@ void Add(const v1::Timing& piece, double round_trip_us, Timing& sum) {
 
 }  // namespace
 
-Pieces::Pieces(const Session& session, int64_t rows, int64_t row_bytes,
+Pieces::Pieces(const ClientCore& core, int64_t rows, int64_t row_bytes,
                std::vector<int64_t> list_bytes)
     : rows_(rows),
       row_bytes_(row_bytes),
-      piece_rows_(PieceRows(session.options, rows, row_bytes)),
-      room_with_lists_(std::min(session.options.piece_bytes, kMaxListBytes)),
+      piece_rows_(PieceRows(core.options, rows, row_bytes)),
+      room_with_lists_(std::min(core.options.piece_bytes, kMaxListBytes)),
       list_bytes_(std::move(list_bytes)) {
-  for (int64_t end = EndOfPiece(0); end < rows && width_ < session.options.connections; ++width_) {
+  for (int64_t end = EndOfPiece(0); end < rows && width_ < core.options.connections; ++width_) {
     end = EndOfPiece(end);
   }
 }
@@ -71,13 +71,13 @@ void Pieces::Drain(absl::FunctionRef<absl::Status(RowRange)> body) {
   }
 }
 
-absl::StatusOr<Timing> RunPieces(Session& session, Call& call, Pieces& pieces,
+absl::StatusOr<Timing> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
                                  const Weights& weights, PieceBody body) {
   WeightsSource* source = WeightsSource::Of(weights);
   std::mutex mutex;
   Timing sum;
   const auto run = [&](RowRange rows) {
-    return session.RetryOnStream(call, [&](StreamPool::Lease& lease) {
+    return core.RetryOnStream(call, [&](StreamPool::Lease& lease) {
       const auto timed = [&](const std::string& weights_id) -> absl::Status {
         const auto start = std::chrono::steady_clock::now();
         WARPLINE_ASSIGN_OR_RETURN(const v1::Timing timing, body(lease, rows, weights_id));
@@ -87,11 +87,11 @@ absl::StatusOr<Timing> RunPieces(Session& session, Call& call, Pieces& pieces,
         Add(timing, round_trip.count(), sum);
         return absl::OkStatus();
       };
-      return source == nullptr ? timed(weights.id()) : source->Use(session, call, lease, timed);
+      return source == nullptr ? timed(weights.id()) : source->Use(core, call, lease, timed);
     });
   };
   const auto drain = [&] { pieces.Drain(run); };
-  session.helpers.Share(drain, pieces.width() - 1, drain);
+  core.helpers.Share(drain, pieces.width() - 1, drain);
   WARPLINE_RETURN_IF_ERROR(pieces.status());
   return sum;
 }

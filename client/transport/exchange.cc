@@ -1,4 +1,4 @@
-#include "client/exchange.h"
+#include "client/transport/exchange.h"
 
 #include <algorithm>
 #include <utility>
@@ -10,14 +10,15 @@
 
 namespace warpline::client {
 
-void Request::Attach(Call& call, const MatrixView& matrix, RowRange rows, v1::Tensor& tensor) {
+void Request::Attach(CallContext& call, const MatrixView& matrix, RowRange rows,
+                     v1::Tensor& tensor) {
   tensor.set_dtype(static_cast<v1::DType>(matrix.dtype));
   tensor.add_shape(rows.count);
   tensor.add_shape(matrix.columns);
   tensor.set_data(attachments.Add(BorrowRows(call, matrix, rows)));
 }
 
-absl::Status Send(Call& call, StreamPool::Lease& lease, Request request) {
+absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request) {
   request.message.set_tag(1);
   if (call.deadline() != absl::InfiniteFuture()) {
     request.message.set_timeout_us(
@@ -27,7 +28,7 @@ absl::Status Send(Call& call, StreamPool::Lease& lease, Request request) {
   return lease.stream().Send(call, Encode(request.message, request.attachments));
 }
 
-absl::StatusOr<Reply> Receive(Call& call, StreamPool::Lease& lease) {
+absl::StatusOr<Reply> Receive(CallContext& call, StreamPool::Lease& lease) {
   WARPLINE_ASSIGN_OR_RETURN(const absl::Cord wire, lease.stream().Receive(call));
   Reply reply;
   WARPLINE_ASSIGN_OR_RETURN(reply.attachments, Decode(wire, reply.message));
@@ -37,7 +38,7 @@ absl::StatusOr<Reply> Receive(Call& call, StreamPool::Lease& lease) {
   return absl::Status(static_cast<absl::StatusCode>(error.code()), error.message());
 }
 
-absl::StatusOr<Reply> Exchange(Call& call, StreamPool::Lease& lease, Request request) {
+absl::StatusOr<Reply> Exchange(CallContext& call, StreamPool::Lease& lease, Request request) {
   WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
   return Receive(call, lease);
 }
@@ -60,7 +61,7 @@ absl::Status CheckMatrix(const char* field, const MatrixView& matrix) {
       field, ": the shape is ", ShapeText({matrix.rows, matrix.columns}), " but data is null"));
 }
 
-absl::Cord BorrowRows(Call& call, const MatrixView& matrix, RowRange rows) {
+absl::Cord BorrowRows(CallContext& call, const MatrixView& matrix, RowRange rows) {
   return call.Borrow(static_cast<const char*>(matrix.data) + rows.first * RowBytes(matrix),
                      rows.count * RowBytes(matrix));
 }

@@ -1,27 +1,27 @@
-#ifndef WARPLINE_CLIENT_SESSION_H_
-#define WARPLINE_CLIENT_SESSION_H_
+#ifndef WARPLINE_CLIENT_TRANSPORT_CLIENT_CORE_H_
+#define WARPLINE_CLIENT_TRANSPORT_CLIENT_CORE_H_
 
 #include <memory>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "client/call.h"
-#include "client/stream_pool.h"
-#include "client/transport.h"
-#include "client/workers.h"
+#include "client/runtime/call_context.h"
+#include "client/runtime/workers.h"
+#include "client/transport/stream_pool.h"
+#include "client/transport/transport.h"
 #include "warpline/client.h"
 
 namespace warpline::client {
 
 // What the calls of one client share. Thread-safe.
-struct Session {
-  Session(ClientOptions options, std::unique_ptr<Transport> transport);
+struct ClientCore {
+  ClientCore(ClientOptions options, std::unique_ptr<Transport> transport);
 
   // Repeats `attempt`, with back-off, while it fails in a way that may pass.
-  absl::Status Retry(Call& call, absl::FunctionRef<absl::Status()> attempt) const;
+  absl::Status Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const;
 
   // The same, with a stream to some replica for each attempt.
-  absl::Status RetryOnStream(Call& call,
+  absl::Status RetryOnStream(CallContext& call,
                              absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt);
 
   const ClientOptions options;
@@ -32,4 +32,4 @@ struct Session {
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_SESSION_H_
+#endif  // WARPLINE_CLIENT_TRANSPORT_CLIENT_CORE_H_

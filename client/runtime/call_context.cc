@@ -1,4 +1,4 @@
-#include "client/call.h"
+#include "client/runtime/call_context.h"
 
 #include <unistd.h>
 
@@ -10,40 +10,40 @@
 
 namespace warpline::client {
 
-Call::Watch::Watch(Call& call, std::function<void()> wake) : call_(call) {
+CallContext::Watch::Watch(CallContext& call, std::function<void()> wake) : call_(call) {
   const std::lock_guard lock(call_.mutex_);
   if (call_.cancelled_) wake();
   entry_ = call_.watchers_.insert(call_.watchers_.end(), std::move(wake));
 }
 
-Call::Watch::~Watch() {
+CallContext::Watch::~Watch() {
   const std::lock_guard lock(call_.mutex_);
   call_.watchers_.erase(entry_);
 }
 
-Call::Call(const CallOptions& options)
+CallContext::CallContext(const CallOptions& options)
     : deadline_(std::min(options.deadline, absl::Now() + options.timeout)) {}
 
-absl::Status Call::status() const {
+absl::Status CallContext::status() const {
   if (cancelled_) return absl::CancelledError("the call was cancelled");
   if (absl::Now() >= deadline_) return absl::DeadlineExceededError("the call's deadline passed");
   return absl::OkStatus();
 }
 
-void Call::Cancel() {
+void CallContext::Cancel() {
   const std::lock_guard lock(mutex_);
   if (cancelled_.exchange(true)) return;
   for (const auto& wake : watchers_) wake();
   changed_.notify_all();
 }
 
-void Call::Sleep(absl::Duration duration) {
+void CallContext::Sleep(absl::Duration duration) {
   std::unique_lock lock(mutex_);
   changed_.wait_until(lock, absl::ToChronoTime(std::min(deadline_, absl::Now() + duration)),
                       [&] { return cancelled_.load(); });
 }
 
-absl::Cord Call::Borrow(const void* data, int64_t bytes) {
+absl::Cord CallContext::Borrow(const void* data, int64_t bytes) {
   {
     const std::lock_guard lock(borrow_mutex_);
     ++borrowed_;
@@ -55,7 +55,7 @@ absl::Cord Call::Borrow(const void* data, int64_t bytes) {
                                     });
 }
 
-void Call::AwaitBorrowed() {
+void CallContext::AwaitBorrowed() {
   std::unique_lock lock(borrow_mutex_);
   returned_.wait(lock, [&] { return borrowed_ == 0; });
 }

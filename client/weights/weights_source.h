@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_WEIGHTS_SOURCE_H_
-#define WARPLINE_CLIENT_WEIGHTS_SOURCE_H_
+#ifndef WARPLINE_CLIENT_WEIGHTS_WEIGHTS_SOURCE_H_
+#define WARPLINE_CLIENT_WEIGHTS_WEIGHTS_SOURCE_H_
 
 #include <condition_variable>
 #include <cstdint>
@@ -10,8 +10,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/session.h"
-#include "client/upload.h"
+#include "client/transport/client_core.h"
+#include "client/weights/upload.h"
 #include "warpline/types.h"
 
 namespace warpline {
@@ -23,21 +23,22 @@ class WeightsSource {
   using Lease = client::StreamPool::Lease;
 
   // For weights that were uploaded as `info`, and that any replica may hold.
-  static Weights Lasting(client::Operand operand, TensorInfo info);
-  // For an operand that lives on streams of `session`.
-  static Weights Temporary(client::Operand operand, std::shared_ptr<client::Session> session);
+  static Weights Lasting(client::WeightsContent content, TensorInfo info);
+  // For an operand that lives on streams of `core`.
+  static Weights Temporary(client::WeightsContent content,
+                           std::shared_ptr<client::ClientCore> core);
 
   // Null for a handle that is only a name.
   static WeightsSource* Of(const Weights& weights) { return weights.source_.get(); }
 
   // Runs `request` with the id that the weights have on the replica of `lease`. On NOT_FOUND, sends
   // them and runs it once more.
-  absl::Status Use(client::Session& session, client::Call& call, Lease& lease,
+  absl::Status Use(client::ClientCore& core, client::CallContext& call, Lease& lease,
                    absl::FunctionRef<absl::Status(const std::string& id)> request);
 
   // Frees a temporary before returning, where destruction leaves that to the closing of its
   // streams. Nothing else may be using it.
-  void Drop(client::Call& call);
+  void Drop(client::CallContext& call);
 
  private:
   // The weights on one replica.
@@ -51,17 +52,18 @@ class WeightsSource {
     std::unique_ptr<Lease> owner;  // A temporary's stream.
   };
 
-  WeightsSource(client::Operand operand, std::string id, std::shared_ptr<client::Session> session);
+  WeightsSource(client::WeightsContent content, std::string id,
+                std::shared_ptr<client::ClientCore> core);
 
   // A copy that is newer than `lost`.
-  absl::StatusOr<Copy> Restore(client::Session& session, client::Call& call, Lease& lease,
+  absl::StatusOr<Copy> Restore(client::ClientCore& core, client::CallContext& call, Lease& lease,
                                const Copy& lost);
-  absl::StatusOr<std::string> Send(client::Session& session, client::Call& call, Lease& lease,
-                                   std::unique_ptr<Lease>& owner) const;
+  absl::StatusOr<std::string> Send(client::ClientCore& core, client::CallContext& call,
+                                   Lease& lease, std::unique_ptr<Lease>& owner) const;
 
-  const client::Operand operand_;
+  const client::WeightsContent content_;
   const std::string lasting_id_;
-  const std::shared_ptr<client::Session> temporary_session_;
+  const std::shared_ptr<client::ClientCore> temporary_core_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::string, Replica> replicas_;  // Those that it was sent to.
@@ -69,4 +71,4 @@ class WeightsSource {
 
 }  // namespace warpline
 
-#endif  // WARPLINE_CLIENT_WEIGHTS_SOURCE_H_
+#endif  // WARPLINE_CLIENT_WEIGHTS_WEIGHTS_SOURCE_H_

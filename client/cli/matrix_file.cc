@@ -1,4 +1,4 @@
-#include "client/cli/operand.h"
+#include "client/cli/matrix_file.h"
 
 #include <utility>
 
@@ -10,7 +10,7 @@
 
 namespace warpline::cli {
 
-absl::StatusOr<std::shared_ptr<const TensorFile>> OpenOperand(const std::string& spec) {
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec) {
   WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, TensorFile::Open(spec));
   if (!file->is_float()) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -27,10 +27,10 @@ TensorInfo Describe(const TensorFile& file) {
   return {.dtype = file.dtype(), .rows = file.rows(), .columns = file.columns()};
 }
 
-absl::StatusOr<MatrixReader> ReadAs(const Session& session, std::shared_ptr<const TensorFile> file,
+absl::StatusOr<MatrixReader> ReadAs(const Remote& remote, std::shared_ptr<const TensorFile> file,
                                     DType dtype) {
   // The server would refuse too, but only after such a row had been read into memory.
-  if (const int64_t limit = session.server.limits.max_columns; file->columns() > limit) {
+  if (const int64_t limit = remote.server.limits.max_columns; file->columns() > limit) {
     return absl::InvalidArgumentError(absl::StrCat(file->spec(), ": has ", file->columns(),
                                                    " columns; the server's limit is ", limit));
   }

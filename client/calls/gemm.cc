@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/operations.h"
-#include "client/pieces.h"
-#include "client/weights_source.h"
+#include "client/calls/operations.h"
+#include "client/calls/pieces.h"
+#include "client/weights/weights_source.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
@@ -42,8 +42,8 @@ absl::Status Check(const GemmArgs& args) {
 }
 
 // Copies the replies for `rows` into the caller's result.
-absl::StatusOr<v1::Timing> ReceiveRows(Call& call, StreamPool::Lease& lease, const GemmArgs& args,
-                                       RowRange rows) {
+absl::StatusOr<v1::Timing> ReceiveRows(CallContext& call, StreamPool::Lease& lease,
+                                       const GemmArgs& args, RowRange rows) {
   const int64_t row_bytes = RowBytes(args.c);
   for (;;) {
     WARPLINE_ASSIGN_OR_RETURN(const Reply reply, Receive(call, lease));
@@ -65,17 +65,17 @@ absl::StatusOr<v1::Timing> ReceiveRows(Call& call, StreamPool::Lease& lease, con
 
 }  // namespace
 
-absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<Session>& session, Call& call,
+absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args) {
   WARPLINE_RETURN_IF_ERROR(Check(args));
-  Pieces pieces(*session, args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c)));
+  Pieces pieces(*core, args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c)));
   const bool b_is_temporary = args.b && (pieces.width() > 1 || args.b->rows * RowBytes(*args.b) >
-                                                                   session->options.piece_bytes);
+                                                                   core->options.piece_bytes);
   Weights weights = args.weights;
   if (b_is_temporary) {
     const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
-    WARPLINE_ASSIGN_OR_RETURN(Operand operand, Operand::From("b", *args.b, f32_as));
-    weights = WeightsSource::Temporary(std::move(operand), session);
+    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content, WeightsContent::From("b", *args.b, f32_as));
+    weights = WeightsSource::Temporary(std::move(content), core);
   }
 
   const auto run = [&](StreamPool::Lease& lease, RowRange rows,
@@ -93,7 +93,7 @@ absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<Session>& session, Call& c
     WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
     return ReceiveRows(call, lease, args, rows);
   };
-  const absl::StatusOr<Timing> timing = RunPieces(*session, call, pieces, weights, run);
+  const absl::StatusOr<Timing> timing = RunPieces(*core, call, pieces, weights, run);
   if (b_is_temporary) WeightsSource::Of(weights)->Drop(call);
   WARPLINE_RETURN_IF_ERROR(timing.status());
   return GemmResult{*timing};

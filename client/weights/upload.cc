@@ -1,10 +1,10 @@
-#include "client/upload.h"
+#include "client/weights/upload.h"
 
 #include <memory>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/pieces.h"
+#include "client/calls/pieces.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -12,38 +12,42 @@ namespace {
 
 DType StoredAs(DType dtype, DType f32_as) { return dtype == DType::kF32 ? f32_as : dtype; }
 
-void Describe(const Operand& operand, v1::TensorHeader& header) {
-  header.set_dtype(static_cast<v1::DType>(operand.dtype));
-  header.add_shape(operand.rows);
-  header.add_shape(operand.columns);
-  header.set_store_as(static_cast<v1::DType>(operand.stored_as));
+void Describe(const WeightsContent& content, v1::TensorHeader& header) {
+  header.set_dtype(static_cast<v1::DType>(content.dtype));
+  header.add_shape(content.rows);
+  header.add_shape(content.columns);
+  header.set_store_as(static_cast<v1::DType>(content.stored_as));
 }
 
 }  // namespace
 
-absl::StatusOr<Operand> Operand::From(const char* field, const MatrixView& matrix, DType f32_as) {
+absl::StatusOr<WeightsContent> WeightsContent::From(const char* field, const MatrixView& matrix,
+                                                    DType f32_as) {
   WARPLINE_RETURN_IF_ERROR(CheckMatrix(field, matrix));
-  return Operand{matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as),
-                 [matrix](Call& call, RowRange rows) { return BorrowRows(call, matrix, rows); }};
+  return WeightsContent{
+      matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as),
+      [matrix](CallContext& call, RowRange rows) { return BorrowRows(call, matrix, rows); }};
 }
 
-absl::StatusOr<Operand> Operand::From(const char* field, MatrixReader matrix, DType f32_as) {
+absl::StatusOr<WeightsContent> WeightsContent::From(const char* field, MatrixReader matrix,
+                                                    DType f32_as) {
   WARPLINE_RETURN_IF_ERROR(CheckShape(field, matrix.dtype, matrix.rows, matrix.columns));
   if (!matrix.read) return absl::InvalidArgumentError(absl::StrCat(field, ": read is not set"));
-  Operand operand{matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as)};
-  operand.read = [matrix = std::move(matrix)](Call&, RowRange rows) -> absl::StatusOr<absl::Cord> {
+  WeightsContent content{matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as)};
+  content.read = [matrix = std::move(matrix)](CallContext&,
+                                              RowRange rows) -> absl::StatusOr<absl::Cord> {
     const auto bytes = static_cast<size_t>(rows.count * RowBytes(matrix));
     auto buffer = std::make_unique_for_overwrite<char[]>(bytes);
     WARPLINE_RETURN_IF_ERROR(matrix.read(rows.first, rows.count, buffer.get()));
     const absl::string_view view(buffer.get(), bytes);
     return absl::MakeCordFromExternal(view, [held = std::move(buffer)] {});
   };
-  return operand;
+  return content;
 }
 
-absl::StatusOr<TensorInfo> PutWeights(const Session& session, Call& call, StreamPool::Lease& lease,
-                                      const Operand& operand) {
-  Pieces pieces(session, operand.rows, RowBytes(operand));
+absl::StatusOr<TensorInfo> PutWeights(const ClientCore& core, CallContext& call,
+                                      StreamPool::Lease& lease, const WeightsContent& content) {
+  Pieces pieces(core, content.rows, RowBytes(content));
   pieces.Drain([&](RowRange rows) -> absl::Status {
     if (lease.stream().readable()) {
       // Only a refusal comes early. The server still expects the rest, so the stream is spent.
@@ -53,8 +57,8 @@ absl::StatusOr<TensorInfo> PutWeights(const Session& session, Call& call, Stream
     }
     Request request;
     v1::PutTensorRequest& put = *request.message.mutable_put();
-    if (rows.first == 0) Describe(operand, *put.mutable_header());
-    WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, operand.read(call, rows));
+    if (rows.first == 0) Describe(content, *put.mutable_header());
+    WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, content.read(call, rows));
     put.set_data(request.attachments.Add(std::move(bytes)));
     return Send(call, lease, std::move(request));
   });
@@ -65,34 +69,35 @@ absl::StatusOr<TensorInfo> PutWeights(const Session& session, Call& call, Stream
   return reply.status();
 }
 
-absl::StatusOr<std::string> PutTemporary(Session& session, Call& call, StreamPool::Lease& owner,
-                                         StreamPool::Lease& lease, const Operand& operand) {
+absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
+                                         StreamPool::Lease& owner, StreamPool::Lease& lease,
+                                         const WeightsContent& content) {
   Request create;
-  Describe(operand, *create.message.mutable_create_temporary());
+  Describe(content, *create.message.mutable_create_temporary());
   WARPLINE_ASSIGN_OR_RETURN(const Reply created, Exchange(call, owner, std::move(create)));
   owner.set_idle(false);
   const std::string& id = created.message.put().tensor().id();
-  if (operand.rows == 0 || operand.columns == 0) return id;
+  if (content.rows == 0 || content.columns == 0) return id;
 
-  Pieces pieces(session, operand.rows, RowBytes(operand));
+  Pieces pieces(core, content.rows, RowBytes(content));
   const auto write_through = [&](StreamPool::Lease& stream) {
     pieces.Drain([&](RowRange rows) -> absl::Status {
       Request request;
       v1::WriteTemporary& write = *request.message.mutable_write_temporary();
       write.set_id(id);
-      write.set_offset(rows.first * RowBytes(operand));
-      WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, operand.read(call, rows));
+      write.set_offset(rows.first * RowBytes(content));
+      WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, content.read(call, rows));
       write.set_data(request.attachments.Add(std::move(bytes)));
       const absl::Status status = Exchange(call, stream, std::move(request)).status();
       return absl::IsNotFound(status) ? absl::UnavailableError("an upload lost its stream")
                                       : status;
     });
   };
-  session.helpers.Share([&] { write_through(lease); }, pieces.width() - 1,
-                        [&] {
-                          auto other = session.streams.Take(call, lease.replica());
-                          if (other.ok()) write_through(*other);
-                        });
+  core.helpers.Share([&] { write_through(lease); }, pieces.width() - 1,
+                     [&] {
+                       auto other = core.streams.Take(call, lease.replica());
+                       if (other.ok()) write_through(*other);
+                     });
   WARPLINE_RETURN_IF_ERROR(pieces.status());
   return id;
 }

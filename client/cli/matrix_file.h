@@ -1,25 +1,25 @@
 // Files as the operands of calls.
-#ifndef WARPLINE_CLIENT_CLI_OPERAND_H_
-#define WARPLINE_CLIENT_CLI_OPERAND_H_
+#ifndef WARPLINE_CLIENT_CLI_MATRIX_FILE_H_
+#define WARPLINE_CLIENT_CLI_MATRIX_FILE_H_
 
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/cli/session.h"
+#include "client/cli/remote.h"
 #include "tensor/file/tensor_file.h"
 #include "warpline/types.h"
 
 namespace warpline::cli {
 
 // Opens a tensor of floats.
-absl::StatusOr<std::shared_ptr<const TensorFile>> OpenOperand(const std::string& spec);
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec);
 
 TensorInfo Describe(const TensorFile& file);
 
 // Reads `file` as `dtype`, and tells the user if that rounds. Rounding before the wire gives the
 // bits that the server would, in half the bytes.
-absl::StatusOr<MatrixReader> ReadAs(const Session& session, std::shared_ptr<const TensorFile> file,
+absl::StatusOr<MatrixReader> ReadAs(const Remote& remote, std::shared_ptr<const TensorFile> file,
                                     DType dtype);
 
 // The factors of left * transpose(right), with the names that messages call them by.
@@ -35,4 +35,4 @@ absl::StatusOr<DType> CheckProduct(const Product& product);
 
 }  // namespace warpline::cli
 
-#endif  // WARPLINE_CLIENT_CLI_OPERAND_H_
+#endif  // WARPLINE_CLIENT_CLI_MATRIX_FILE_H_

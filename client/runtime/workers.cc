@@ -1,4 +1,4 @@
-#include "client/workers.h"
+#include "client/runtime/workers.h"
 
 #include <memory>
 #include <utility>

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_STREAM_POOL_H_
-#define WARPLINE_CLIENT_STREAM_POOL_H_
+#ifndef WARPLINE_CLIENT_TRANSPORT_STREAM_POOL_H_
+#define WARPLINE_CLIENT_TRANSPORT_STREAM_POOL_H_
 
 #include <cstdint>
 #include <map>
@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/call.h"
-#include "client/transport.h"
+#include "client/runtime/call_context.h"
+#include "client/transport/transport.h"
 
 namespace warpline::client {
 
@@ -26,7 +26,7 @@ class StreamPool {
     Lease(Lease&&) = default;
     ~Lease();
 
-    Stream& stream() const { return *stream_; }
+    RunStream& stream() const { return *stream_; }
     const std::string& replica() const { return stream_->replica(); }
 
     // Whether nothing is under way on the stream.
@@ -35,28 +35,29 @@ class StreamPool {
 
    private:
     friend class StreamPool;
-    Lease(StreamPool& pool, size_t connection, uint64_t generation, std::unique_ptr<Stream> stream);
+    Lease(StreamPool& pool, size_t connection, uint64_t generation,
+          std::unique_ptr<RunStream> stream);
 
     StreamPool& pool_;
     size_t connection_;
     uint64_t generation_;
-    std::unique_ptr<Stream> stream_;
+    std::unique_ptr<RunStream> stream_;
     bool idle_ = true;
   };
 
   StreamPool(Transport& transport, int connections, absl::Duration max_stream_age);
 
   // A stream to any replica.
-  absl::StatusOr<Lease> Take(Call& call);
+  absl::StatusOr<Lease> Take(CallContext& call);
 
   // A stream to one replica. UNAVAILABLE if new streams do not reach it.
-  absl::StatusOr<Lease> Take(Call& call, const std::string& replica);
+  absl::StatusOr<Lease> Take(CallContext& call, const std::string& replica);
 
   // Closes the idle streams to a replica that has failed, so that retries do not meet them.
   void Forget(const std::string& replica);
 
  private:
-  using Streams = std::vector<std::unique_ptr<Stream>>;
+  using Streams = std::vector<std::unique_ptr<RunStream>>;
 
   // Its streams are all replaced together, as one generation.
   struct Connection {
@@ -79,13 +80,13 @@ class StreamPool {
   };
 
   // An idle stream to `replica` (empty for any), or else a new one to wherever it lands.
-  absl::StatusOr<Lease> TakeOrOpen(Call& call, const std::string& replica);
+  absl::StatusOr<Lease> TakeOrOpen(CallContext& call, const std::string& replica);
   void Return(Lease& lease);
 
   // These need the lock. Streams are closed after it is released, by way of `closing`.
   void Renew(Connection& connection, Streams& closing);
-  std::unique_ptr<Stream> TakeIdle(Connection& connection, const std::string& replica);
-  Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<Stream> stream);
+  std::unique_ptr<RunStream> TakeIdle(Connection& connection, const std::string& replica);
+  Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<RunStream> stream);
 
   Transport& transport_;
   const absl::Duration max_stream_age_;
@@ -97,4 +98,4 @@ class StreamPool {
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_STREAM_POOL_H_
+#endif  // WARPLINE_CLIENT_TRANSPORT_STREAM_POOL_H_

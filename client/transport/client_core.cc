@@ -1,4 +1,4 @@
-#include "client/session.h"
+#include "client/transport/client_core.h"
 
 #include <algorithm>
 #include <utility>
@@ -26,13 +26,13 @@ absl::Duration Jitter(absl::Duration duration) {
 }  // namespace
 
 // Helpers that wait for an operand must leave others free to send it.
-Session::Session(ClientOptions options, std::unique_ptr<Transport> transport)
+ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transport)
     : options(std::move(options)),
       transport(std::move(transport)),
       streams(*this->transport, this->options.connections, this->options.max_stream_age),
       helpers(8 * this->options.connections) {}
 
-absl::Status Session::Retry(Call& call, absl::FunctionRef<absl::Status()> attempt) const {
+absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const {
   WARPLINE_RETURN_IF_ERROR(call.status());
   absl::Status status = attempt();
   const absl::Time give_up = absl::Now() + options.retry_for;
@@ -60,8 +60,8 @@ absl::Status Session::Retry(Call& call, absl::FunctionRef<absl::Status()> attemp
   return status;
 }
 
-absl::Status Session::RetryOnStream(Call& call,
-                                    absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt) {
+absl::Status ClientCore::RetryOnStream(
+    CallContext& call, absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt) {
   return Retry(call, [&]() -> absl::Status {
     WARPLINE_ASSIGN_OR_RETURN(StreamPool::Lease lease, streams.Take(call));
     absl::Status status = attempt(lease);

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_CLI_SESSION_H_
-#define WARPLINE_CLIENT_CLI_SESSION_H_
+#ifndef WARPLINE_CLIENT_CLI_REMOTE_H_
+#define WARPLINE_CLIENT_CLI_REMOTE_H_
 
 #include <string>
 
@@ -9,15 +9,15 @@
 
 namespace warpline::cli {
 
-struct SessionOptions {
+struct RemoteOptions {
   ClientOptions client;
   absl::Duration timeout = absl::InfiniteDuration();
 };
 
 // A server that has answered.
-struct Session {
+struct Remote {
   // If no server answers, the error says what to change.
-  static absl::StatusOr<Session> Connect(const SessionOptions& options);
+  static absl::StatusOr<Remote> Connect(const RemoteOptions& options);
 
   // If there are no such weights, the error lists those there are.
   absl::StatusOr<TensorInfo> FindWeights(const std::string& id_or_name) const;
@@ -35,4 +35,4 @@ std::string TypeAndShape(const TensorInfo& tensor);
 
 }  // namespace warpline::cli
 
-#endif  // WARPLINE_CLIENT_CLI_SESSION_H_
+#endif  // WARPLINE_CLIENT_CLI_REMOTE_H_

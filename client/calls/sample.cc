@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "client/operations.h"
-#include "client/pieces.h"
+#include "client/calls/operations.h"
+#include "client/calls/pieces.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -133,7 +133,7 @@ void Collect(const v1::SampleResponse& piece, SampleResult& result) {
 
 }  // namespace
 
-absl::StatusOr<SampleResult> Sample(Session& session, Call& call, const SampleArgs& args) {
+absl::StatusOr<SampleResult> Sample(ClientCore& core, CallContext& call, const SampleArgs& args) {
   WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
   const MatrixView& matrix = *input.matrix;
   WARPLINE_RETURN_IF_ERROR(CheckLengths(args, matrix.rows));
@@ -164,8 +164,8 @@ absl::StatusOr<SampleResult> Sample(Session& session, Call& call, const SampleAr
     const std::lock_guard lock(mutex);
     return (responses[rows.first] = std::move(*reply.message.mutable_sample())).timing();
   };
-  Pieces pieces(session, matrix.rows, RowBytes(matrix) + OptionBytes(args), ListBytes(args));
-  WARPLINE_ASSIGN_OR_RETURN(result.timing, RunPieces(session, call, pieces, args.weights, run));
+  Pieces pieces(core, matrix.rows, RowBytes(matrix) + OptionBytes(args), ListBytes(args));
+  WARPLINE_ASSIGN_OR_RETURN(result.timing, RunPieces(core, call, pieces, args.weights, run));
   for (const auto& [first_row, response] : responses) Collect(response, result);
   return result;
 }

@@ -1,14 +1,14 @@
 // The client's whole use of gRPC. Nothing here has a thread: whoever waits on a stream polls its
 // socket, so a small call is not handed from thread to thread.
-#ifndef WARPLINE_CLIENT_TRANSPORT_H_
-#define WARPLINE_CLIENT_TRANSPORT_H_
+#ifndef WARPLINE_CLIENT_TRANSPORT_TRANSPORT_H_
+#define WARPLINE_CLIENT_TRANSPORT_TRANSPORT_H_
 
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "client/call.h"
+#include "client/runtime/call_context.h"
 #include "warpline/client.h"
 
 namespace grpc {
@@ -22,14 +22,14 @@ using Channel = std::shared_ptr<grpc::Channel>;
 
 // A Run stream, for one thread at a time. It is of no use after an error, and closes when
 // destroyed. A broken connection is UNAVAILABLE, however gRPC came to notice it.
-class Stream {
+class RunStream {
  public:
-  virtual ~Stream() = default;
+  virtual ~RunStream() = default;
 
   virtual const std::string& replica() const = 0;
 
-  virtual absl::Status Send(Call& call, absl::Cord message) = 0;
-  virtual absl::StatusOr<absl::Cord> Receive(Call& call) = 0;
+  virtual absl::Status Send(CallContext& call, absl::Cord message) = 0;
+  virtual absl::StatusOr<absl::Cord> Receive(CallContext& call) = 0;
 
   // Whether a reply, or the end of the stream, came during a Send.
   virtual bool readable() const = 0;
@@ -44,10 +44,11 @@ class Transport {
   // It connects on first use.
   virtual Channel NewChannel() const = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Stream>> OpenRun(Call& call, const Channel& channel) = 0;
+  virtual absl::StatusOr<std::unique_ptr<RunStream>> OpenRun(CallContext& call,
+                                                             const Channel& channel) = 0;
 
   // `method` is a unary method of WarplineService.
-  virtual absl::StatusOr<absl::Cord> Unary(Call& call, const Channel& channel,
+  virtual absl::StatusOr<absl::Cord> Unary(CallContext& call, const Channel& channel,
                                            const std::string& method, absl::Cord request) = 0;
 
   // Whether any replica ever has.
@@ -56,4 +57,4 @@ class Transport {
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_TRANSPORT_H_
+#endif  // WARPLINE_CLIENT_TRANSPORT_TRANSPORT_H_

@@ -1,4 +1,4 @@
-#include "client/async_calls.h"
+#include "client/runtime/async_calls.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,7 +9,7 @@
 namespace warpline::client {
 
 AsyncCalls::~AsyncCalls() {
-  std::vector<std::shared_ptr<Call>> calls;
+  std::vector<std::shared_ptr<CallContext>> calls;
   std::unique_lock lock(mutex_);
   stopping_ = true;
   for (const Entry& entry : waiting_) calls.push_back(entry.call);
@@ -22,7 +22,7 @@ AsyncCalls::~AsyncCalls() {
   changed_.wait(lock, [&] { return running_.empty(); });
 }
 
-void AsyncCalls::Start(std::shared_ptr<Call> call, std::function<void()> body) {
+void AsyncCalls::Start(std::shared_ptr<CallContext> call, std::function<void()> body) {
   Entries added;
   Entry& entry = added.emplace_back(std::move(call), std::move(body));
   entry.watch.emplace(*entry.call, [this] {

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_ASYNC_CALLS_H_
-#define WARPLINE_CLIENT_ASYNC_CALLS_H_
+#ifndef WARPLINE_CLIENT_RUNTIME_ASYNC_CALLS_H_
+#define WARPLINE_CLIENT_RUNTIME_ASYNC_CALLS_H_
 
 #include <condition_variable>
 #include <functional>
@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "absl/time/time.h"
-#include "client/call.h"
-#include "client/workers.h"
+#include "client/runtime/call_context.h"
+#include "client/runtime/workers.h"
 
 namespace warpline::client {
 
@@ -24,13 +24,13 @@ class AsyncCalls {
   ~AsyncCalls();
 
   // Runs `body` once, on another thread. It must return promptly if `call` is over.
-  void Start(std::shared_ptr<Call> call, std::function<void()> body);
+  void Start(std::shared_ptr<CallContext> call, std::function<void()> body);
 
  private:
   struct Entry {
-    std::shared_ptr<Call> call;
+    std::shared_ptr<CallContext> call;
     std::function<void()> body;
-    std::optional<Call::Watch> watch;
+    std::optional<CallContext::Watch> watch;
   };
   // Entries move between lists, and are destroyed outside the lock because of their watches.
   using Entries = std::list<Entry>;
@@ -51,4 +51,4 @@ class AsyncCalls {
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_ASYNC_CALLS_H_
+#endif  // WARPLINE_CLIENT_RUNTIME_ASYNC_CALLS_H_

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_CLIENT_WORKERS_H_
-#define WARPLINE_CLIENT_WORKERS_H_
+#ifndef WARPLINE_CLIENT_RUNTIME_WORKERS_H_
+#define WARPLINE_CLIENT_RUNTIME_WORKERS_H_
 
 #include <condition_variable>
 #include <deque>
@@ -40,4 +40,4 @@ class Workers {
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_WORKERS_H_
+#endif  // WARPLINE_CLIENT_RUNTIME_WORKERS_H_

@@ -1,4 +1,4 @@
-#include "client/transport.h"
+#include "client/transport/transport.h"
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -27,7 +27,7 @@ using Metadata = std::map<std::string, std::string>;
 constexpr absl::Duration kOpenTimeout = absl::Seconds(5);
 constexpr unsigned kCertificateRefreshSeconds = 1;
 
-class GrpcStream final : public Stream {
+class GrpcStream final : public RunStream {
  public:
   GrpcStream(const Channel& channel, const std::string& method, const Metadata& metadata) {
     for (const auto& [key, value] : metadata) context_.AddMetadata(key, value);
@@ -42,7 +42,7 @@ class GrpcStream final : public Stream {
     queue_.Shutdown();
   }
 
-  absl::Status AwaitReplica(Call& call) {
+  absl::Status AwaitReplica(CallContext& call) {
     const absl::Time give_up = absl::Now() + kOpenTimeout;
     WARPLINE_RETURN_IF_ERROR(Await(call, kWrite, give_up));
     rpc_->ReadInitialMetadata(Begin(kRead));
@@ -54,7 +54,7 @@ class GrpcStream final : public Stream {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<absl::Cord> Unary(Call& call, absl::Cord request) {
+  absl::StatusOr<absl::Cord> Unary(CallContext& call, absl::Cord request) {
     WARPLINE_RETURN_IF_ERROR(Await(call, kWrite, absl::Now() + kOpenTimeout));
     rpc_->WriteLast(ToByteBuffer(std::move(request)), {}, Begin(kWrite));
     WARPLINE_RETURN_IF_ERROR(Await(call, kWrite));
@@ -70,13 +70,13 @@ class GrpcStream final : public Stream {
   const std::string& replica() const override { return replica_; }
   bool readable() const override { return reading_ && !pending_[kRead]; }
 
-  absl::Status Send(Call& call, absl::Cord message) override {
+  absl::Status Send(CallContext& call, absl::Cord message) override {
     StartReading();
     rpc_->Write(ToByteBuffer(std::move(message)), Begin(kWrite));
     return Await(call, kWrite);
   }
 
-  absl::StatusOr<absl::Cord> Receive(Call& call) override {
+  absl::StatusOr<absl::Cord> Receive(CallContext& call) override {
     StartReading();
     WARPLINE_RETURN_IF_ERROR(Await(call, kRead));
     reading_ = false;
@@ -110,9 +110,9 @@ class GrpcStream final : public Stream {
     return true;
   }
 
-  absl::Status Complete(Call& call, Operation operation, absl::Time give_up) {
+  absl::Status Complete(CallContext& call, Operation operation, absl::Time give_up) {
     {
-      const Call::Watch watch(call, [this] { context_.TryCancel(); });
+      const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
       while (pending_[operation] && call.status().ok() && absl::Now() < give_up) {
         Poll(std::min(call.deadline(), give_up));
       }
@@ -123,13 +123,14 @@ class GrpcStream final : public Stream {
         absl::StrCat("no answer within ", absl::FormatDuration(kOpenTimeout)));
   }
 
-  absl::Status Await(Call& call, Operation operation, absl::Time give_up = absl::InfiniteFuture()) {
+  absl::Status Await(CallContext& call, Operation operation,
+                     absl::Time give_up = absl::InfiniteFuture()) {
     WARPLINE_RETURN_IF_ERROR(Complete(call, operation, give_up));
     return succeeded_[operation] ? absl::OkStatus() : Ended(call, give_up);
   }
 
   // Why the stream is over.
-  absl::Status Ended(Call& call, absl::Time give_up) {
+  absl::Status Ended(CallContext& call, absl::Time give_up) {
     rpc_->Finish(&status_, Begin(kFinish));
     WARPLINE_RETURN_IF_ERROR(Complete(call, kFinish, give_up));
     cancelled_by_server_ = status_.error_code() == grpc::CANCELLED;
@@ -224,7 +225,8 @@ class GrpcTransport final : public Transport {
     return grpc::CreateCustomChannel(options_.target, credentials_, arguments);
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> OpenRun(Call& call, const Channel& channel) override {
+  absl::StatusOr<std::unique_ptr<RunStream>> OpenRun(CallContext& call,
+                                                     const Channel& channel) override {
     auto stream = std::make_unique<GrpcStream>(channel, "Run", options_.metadata);
     const absl::Status status = stream->AwaitReplica(call);
     if (status.ok() || stream->cancelled_by_server()) answered_ = true;
@@ -232,8 +234,8 @@ class GrpcTransport final : public Transport {
     return stream;
   }
 
-  absl::StatusOr<absl::Cord> Unary(Call& call, const Channel& channel, const std::string& method,
-                                   absl::Cord request) override {
+  absl::StatusOr<absl::Cord> Unary(CallContext& call, const Channel& channel,
+                                   const std::string& method, absl::Cord request) override {
     GrpcStream stream(channel, method, options_.metadata);
     auto reply = stream.Unary(call, std::move(request));
     if (reply.ok() || stream.cancelled_by_server()) answered_ = true;

@@ -1,6 +1,6 @@
 // Cuts a call into row ranges and runs them side by side.
-#ifndef WARPLINE_CLIENT_PIECES_H_
-#define WARPLINE_CLIENT_PIECES_H_
+#ifndef WARPLINE_CLIENT_CALLS_PIECES_H_
+#define WARPLINE_CLIENT_CALLS_PIECES_H_
 
 #include <cstdint>
 #include <mutex>
@@ -9,8 +9,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/exchange.h"
-#include "client/session.h"
+#include "client/transport/client_core.h"
+#include "client/transport/exchange.h"
 #include "warpline/types.h"
 
 namespace warpline::client {
@@ -20,7 +20,7 @@ namespace warpline::client {
 class Pieces {
  public:
   // `list_bytes` is empty, or what each row's token lists add to `row_bytes`.
-  Pieces(const Session& session, int64_t rows, int64_t row_bytes,
+  Pieces(const ClientCore& core, int64_t rows, int64_t row_bytes,
          std::vector<int64_t> list_bytes = {});
 
   // How many pieces to have under way: one for each connection. A second only queues behind it.
@@ -53,9 +53,9 @@ using PieceBody = absl::FunctionRef<absl::StatusOr<v1::Timing>(
     StreamPool::Lease& lease, RowRange rows, const std::string& weights_id)>;
 
 // Runs `body` for every piece, with retries, sending `weights` to any replica that lacks them.
-absl::StatusOr<Timing> RunPieces(Session& session, Call& call, Pieces& pieces,
+absl::StatusOr<Timing> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
                                  const Weights& weights, PieceBody body);
 
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_PIECES_H_
+#endif  // WARPLINE_CLIENT_CALLS_PIECES_H_

@@ -1,4 +1,4 @@
-#include "client/weights_source.h"
+#include "client/weights/weights_source.h"
 
 #include <utility>
 
@@ -7,32 +7,31 @@
 
 namespace warpline {
 
-using client::Call;
-using client::Operand;
-using client::Session;
+using client::CallContext;
+using client::ClientCore;
+using client::WeightsContent;
 
-WeightsSource::WeightsSource(Operand operand, std::string id, std::shared_ptr<Session> session)
-    : operand_(std::move(operand)),
-      lasting_id_(std::move(id)),
-      temporary_session_(std::move(session)) {}
+WeightsSource::WeightsSource(WeightsContent content, std::string id,
+                             std::shared_ptr<ClientCore> core)
+    : content_(std::move(content)), lasting_id_(std::move(id)), temporary_core_(std::move(core)) {}
 
-Weights WeightsSource::Lasting(Operand operand, TensorInfo info) {
+Weights WeightsSource::Lasting(WeightsContent content, TensorInfo info) {
   Weights weights;
-  weights.source_.reset(new WeightsSource(std::move(operand), info.id, nullptr));
+  weights.source_.reset(new WeightsSource(std::move(content), info.id, nullptr));
   weights.info_ = std::move(info);
   return weights;
 }
 
-Weights WeightsSource::Temporary(Operand operand, std::shared_ptr<Session> session) {
+Weights WeightsSource::Temporary(WeightsContent content, std::shared_ptr<ClientCore> core) {
   Weights weights;
-  weights.info_ = {.dtype = operand.stored_as, .rows = operand.rows, .columns = operand.columns};
-  weights.source_.reset(new WeightsSource(std::move(operand), "", std::move(session)));
+  weights.info_ = {.dtype = content.stored_as, .rows = content.rows, .columns = content.columns};
+  weights.source_.reset(new WeightsSource(std::move(content), "", std::move(core)));
   return weights;
 }
 
-absl::Status WeightsSource::Use(Session& session, Call& call, Lease& lease,
+absl::Status WeightsSource::Use(ClientCore& core, CallContext& call, Lease& lease,
                                 absl::FunctionRef<absl::Status(const std::string&)> request) {
-  if (temporary_session_ != nullptr && temporary_session_.get() != &session) {
+  if (temporary_core_ != nullptr && temporary_core_.get() != &core) {
     return absl::InvalidArgumentError("weights: a temporary serves only the client that made it");
   }
   Copy copy{.id = lasting_id_};
@@ -44,13 +43,13 @@ absl::Status WeightsSource::Use(Session& session, Call& call, Lease& lease,
   if (!copy.id.empty()) {
     if (absl::Status status = request(copy.id); !absl::IsNotFound(status)) return status;
   }
-  WARPLINE_ASSIGN_OR_RETURN(copy, Restore(session, call, lease, copy));
+  WARPLINE_ASSIGN_OR_RETURN(copy, Restore(core, call, lease, copy));
   return request(copy.id);
 }
 
-absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(Session& session, Call& call,
+absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(ClientCore& core, CallContext& call,
                                                            Lease& lease, const Copy& lost) {
-  const Call::Watch watch(call, [this] {
+  const CallContext::Watch watch(call, [this] {
     const std::lock_guard lock(mutex_);
     changed_.notify_all();
   });
@@ -65,7 +64,7 @@ absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(Session& session, Cal
 
   replica.sending = true;
   lock.unlock();
-  const absl::StatusOr<std::string> id = Send(session, call, lease, owner);
+  const absl::StatusOr<std::string> id = Send(core, call, lease, owner);
   lock.lock();
   replica.sending = false;
   changed_.notify_all();
@@ -75,20 +74,20 @@ absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(Session& session, Cal
   return replica.copy;
 }
 
-absl::StatusOr<std::string> WeightsSource::Send(Session& session, Call& call, Lease& lease,
+absl::StatusOr<std::string> WeightsSource::Send(ClientCore& core, CallContext& call, Lease& lease,
                                                 std::unique_ptr<Lease>& owner) const {
-  if (temporary_session_ != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(Lease taken, session.streams.Take(call, lease.replica()));
+  if (temporary_core_ != nullptr) {
+    WARPLINE_ASSIGN_OR_RETURN(Lease taken, core.streams.Take(call, lease.replica()));
     owner = std::make_unique<Lease>(std::move(taken));
-    return PutTemporary(session, call, *owner, lease, operand_);
+    return PutTemporary(core, call, *owner, lease, content_);
   }
-  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo info, PutWeights(session, call, lease, operand_));
+  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo info, PutWeights(core, call, lease, content_));
   if (info.id == lasting_id_) return info.id;
   return absl::FailedPreconditionError(absl::StrCat(
       "weights: a replica lacks ", lasting_id_, ", and the matrix has changed since it was put"));
 }
 
-void WeightsSource::Drop(Call& call) {
+void WeightsSource::Drop(CallContext& call) {
   for (auto& [name, replica] : replicas_) {
     if (replica.owner == nullptr) continue;
     client::Request request;

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "client/exchange.h"
-#include "client/operations.h"
+#include "client/calls/operations.h"
+#include "client/transport/exchange.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -24,8 +24,8 @@ absl::Duration TimeToConnect(const std::string& target) {
 
 class Replicas {
  public:
-  Replicas(const Session& session, Call& call)
-      : transport_(*session.transport), call_(call), channel_(transport_.NewChannel()) {}
+  Replicas(const ClientCore& core, CallContext& call)
+      : transport_(*core.transport), call_(call), channel_(transport_.NewChannel()) {}
 
   template <typename Response>
   absl::StatusOr<Response> AskNext(const char* method, const google::protobuf::Message& request) {
@@ -54,16 +54,16 @@ class Replicas {
 
  private:
   Transport& transport_;
-  Call& call_;
+  CallContext& call_;
   Channel channel_;
 };
 
-absl::Status ForEachReplica(const Session& session, Call& call,
+absl::Status ForEachReplica(const ClientCore& core, CallContext& call,
                             absl::FunctionRef<absl::Status(Replicas&)> ask) {
-  return session.Retry(call, [&]() -> absl::Status {
-    Replicas replicas(session, call);
+  return core.Retry(call, [&]() -> absl::Status {
+    Replicas replicas(core, call);
     WARPLINE_ASSIGN_OR_RETURN(const size_t count,
-                              replicas.Count(TimeToConnect(session.options.target)));
+                              replicas.Count(TimeToConnect(core.options.target)));
     for (size_t i = 0; i < count; ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
     return absl::OkStatus();
   });
@@ -71,10 +71,10 @@ absl::Status ForEachReplica(const Session& session, Call& call,
 
 }  // namespace
 
-absl::StatusOr<ServerInfo> Info(const Session& session, Call& call) {
+absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call) {
   v1::GetServerInfoResponse response;
-  WARPLINE_RETURN_IF_ERROR(session.Retry(call, [&]() -> absl::Status {
-    WARPLINE_ASSIGN_OR_RETURN(response, Replicas(session, call).DescribeNext());
+  WARPLINE_RETURN_IF_ERROR(core.Retry(call, [&]() -> absl::Status {
+    WARPLINE_ASSIGN_OR_RETURN(response, Replicas(core, call).DescribeNext());
     return absl::OkStatus();
   }));
   const v1::ServerLimits& limits = response.limits();
@@ -92,9 +92,9 @@ absl::StatusOr<ServerInfo> Info(const Session& session, Call& call) {
   return info;
 }
 
-absl::StatusOr<std::vector<TensorInfo>> List(const Session& session, Call& call) {
+absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext& call) {
   std::map<std::string, TensorInfo> by_id;
-  WARPLINE_RETURN_IF_ERROR(ForEachReplica(session, call, [&](Replicas& replicas) -> absl::Status {
+  WARPLINE_RETURN_IF_ERROR(ForEachReplica(core, call, [&](Replicas& replicas) -> absl::Status {
     WARPLINE_ASSIGN_OR_RETURN(const auto response, replicas.AskNext<v1::ListTensorsResponse>(
                                                        "ListTensors", v1::ListTensorsRequest()));
     for (const v1::TensorInfo& info : response.tensors()) by_id[info.id()] = FromProto(info);
@@ -106,12 +106,12 @@ absl::StatusOr<std::vector<TensorInfo>> List(const Session& session, Call& call)
   return tensors;
 }
 
-absl::Status Delete(const Session& session, Call& call, const std::string& id) {
+absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id) {
   v1::DeleteTensorRequest request;
   request.set_id(id);
   bool deleted = false;
   absl::Status not_found;
-  WARPLINE_RETURN_IF_ERROR(ForEachReplica(session, call, [&](Replicas& replicas) {
+  WARPLINE_RETURN_IF_ERROR(ForEachReplica(core, call, [&](Replicas& replicas) {
     absl::Status status =
         replicas.AskNext<v1::DeleteTensorResponse>("DeleteTensor", request).status();
     deleted |= status.ok();
