@@ -1,10 +1,10 @@
 // A .safetensors file is a 64-bit length, a JSON object of that length, and the tensors' data.
+#include "tensor/file/safetensors.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <tuple>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tensor/file/layout.h"
 #include "tensor/shape.h"
@@ -16,14 +16,7 @@ namespace {
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
-struct Entry {
-  int64_t bytes() const { return offsets[1] - offsets[0]; }
-
-  std::string name;
-  std::string dtype;
-  std::vector<int64_t> shape;
-  std::vector<int64_t> offsets;
-};
+using Entry = SafetensorsEntry;
 
 // Collects the tensors of {"name": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}}.
 // It takes events, since a document tree can be 80 times the size of its text.
@@ -79,26 +72,31 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   std::string field_;
 };
 
-// How many of `wanted`'s three-letter pieces are in `name`.
-int Likeness(absl::string_view wanted, absl::string_view name) {
-  int shared = 0;
-  for (size_t i = 0; i + 3 <= wanted.size(); ++i) {
-    shared += absl::StrContains(name, wanted.substr(i, 3)) ? 1 : 0;
+absl::StatusOr<Entry> Choose(const std::vector<Entry>& entries, const std::string& name) {
+  if (entries.empty()) return absl::InvalidArgumentError("holds no tensors");
+  if (name.empty()) {
+    if (entries.size() == 1) return entries.front();
+    return absl::InvalidArgumentError(absl::StrCat(
+        "holds ", entries.size(), " tensors; choose one with FILE:TENSOR", ListLargest(entries)));
   }
-  return shared;
+  const auto found = std::ranges::find(entries, name, &Entry::name);
+  if (found != entries.end()) return *found;
+  return absl::NotFoundError(absl::StrCat("has no tensor '", Printable(name),
+                                          "'. Its largest are:", ListLargest(entries)));
 }
 
-// A checkpoint has hundreds of tensors, so those most like `wanted` lead, and then the largest.
-std::string Listing(const std::vector<Entry>& entries, const std::string& wanted) {
+}  // namespace
+
+std::string ListLargest(const std::vector<Entry>& entries) {
   constexpr size_t kShown = 20;
-  std::vector<std::tuple<int, int64_t, const Entry*>> ranked;
+  std::vector<const Entry*> ranked;
   ranked.reserve(entries.size());
-  for (const Entry& entry : entries) {
-    ranked.emplace_back(-Likeness(wanted, entry.name), -entry.bytes(), &entry);
-  }
-  std::ranges::sort(ranked);
+  for (const Entry& entry : entries) ranked.push_back(&entry);
+  std::ranges::sort(ranked, {}, [](const Entry* entry) {
+    return std::pair<int64_t, absl::string_view>(-entry->bytes(), entry->name);
+  });
   std::string text;
-  for (const auto& [likeness, bytes, entry] : absl::MakeSpan(ranked).subspan(0, kShown)) {
+  for (const Entry* entry : absl::MakeSpan(ranked).subspan(0, kShown)) {
     absl::StrAppend(&text, "\n  ", Printable(entry->name), "  ", Printable(entry->dtype), " ",
                     ShapeText(entry->shape));
   }
@@ -106,22 +104,7 @@ std::string Listing(const std::vector<Entry>& entries, const std::string& wanted
   return text;
 }
 
-absl::StatusOr<Entry> Choose(const std::vector<Entry>& entries, const std::string& name) {
-  if (entries.empty()) return absl::InvalidArgumentError("holds no tensors");
-  if (name.empty()) {
-    if (entries.size() == 1) return entries.front();
-    return absl::InvalidArgumentError(absl::StrCat(
-        "holds ", entries.size(), " tensors; choose one with FILE:TENSOR", Listing(entries, name)));
-  }
-  const auto found = std::ranges::find(entries, name, &Entry::name);
-  if (found != entries.end()) return *found;
-  return absl::NotFoundError(
-      absl::StrCat("has no tensor '", Printable(name), "'. It holds:", Listing(entries, name)));
-}
-
-}  // namespace
-
-absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::string& name) {
+absl::StatusOr<SafetensorsContents> ReadSafetensorsContents(const InputFile& file) {
   WARPLINE_ASSIGN_OR_RETURN(const uint64_t length, file.ReadNumber(0, kLengthBytes));
   if (length > kMaxHeaderBytes) {
     return absl::InvalidArgumentError(absl::StrCat("has a .safetensors header of ", length,
@@ -139,8 +122,12 @@ absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::s
   int64_t data_bytes = 0;
   for (const Entry& entry : reader.entries) data_bytes = std::max(data_bytes, entry.offsets[1]);
   WARPLINE_RETURN_IF_ERROR(file.Require(data_at, data_bytes));
+  return SafetensorsContents{.entries = std::move(reader.entries), .data_at = data_at};
+}
 
-  WARPLINE_ASSIGN_OR_RETURN(Entry entry, Choose(reader.entries, name));
+absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::string& name) {
+  WARPLINE_ASSIGN_OR_RETURN(const SafetensorsContents contents, ReadSafetensorsContents(file));
+  WARPLINE_ASSIGN_OR_RETURN(Entry entry, Choose(contents.entries, name));
   const auto* type = std::ranges::find(kStoredTypes, entry.dtype, &StoredType::safetensors);
   if (type == std::end(kStoredTypes)) {
     return absl::InvalidArgumentError(
@@ -156,7 +143,7 @@ absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::s
   return Layout{.dtype = type->dtype,
                 .is_unsigned = type->is_unsigned,
                 .shape = std::move(entry.shape),
-                .offset = data_at + entry.offsets[0]};
+                .offset = contents.data_at + entry.offsets[0]};
 }
 
 std::string SafetensorsHeader(const std::string& name, DType dtype, int64_t rows, int64_t columns) {

@@ -73,7 +73,11 @@ def test_checkpoint(run, tmp_path):
     assert "lm_head.weight  BF16 [37, 53]" in unnamed
     misspelt = run.error("put", f"{file}:nrom.weight_").splitlines()
     assert "no tensor 'nrom.weight_'" in misspelt[0]
-    assert "norm.weight" in misspelt[1]
+    assert [line.split()[0] for line in misspelt[1:4]] == [
+        "dense/kernel:0",
+        "lm_head.weight",
+        "conv",
+    ]
     assert misspelt[-1].strip() == "and 286 more"
     assert "BOOL" in run.error("put", f"{file}:attn.mask")
     assert "[2, 3, 4]" in run.error("put", f"{file}:conv")
