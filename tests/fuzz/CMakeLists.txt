@@ -20,6 +20,7 @@ function(warpline_fuzz name)
   endif()
 endfunction()
 
+warpline_fuzz(checkpoint warpline_checkpoint)
 warpline_fuzz(codec warpline_codec warpline_proto)
 warpline_fuzz(npy warpline_fuzz_tensor_file)
 warpline_fuzz(safetensors warpline_fuzz_tensor_file)
