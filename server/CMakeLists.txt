@@ -16,12 +16,12 @@ if(WARPLINE_CUDA)
 endif()
 
 warpline_library(engine
-  SOURCES engine/arena.cc engine/batch_queue.cc engine/budget.cc engine/engine.cc
-          engine/weight_store.cc
+  SOURCES store/arena.cc engine/batch_queue.cc engine/budget.cc engine/engine.cc
+          store/weight_store.cc
   PUBLIC warpline_tensor Threads::Threads)
 
 warpline_library(ops
-  SOURCES ops/catalog.cc ops/gemm.cc ops/operand.cc ops/preload.cc ops/sample.cc
+  SOURCES store/catalog.cc ops/gemm.cc ops/operand.cc ops/preload.cc ops/sample.cc
           ops/sample_options.cc ops/upload.cc
   PUBLIC warpline_engine warpline_codec warpline_proto OpenSSL::Crypto absl::str_format
   PRIVATE warpline_gemm_cpu warpline_tensor_file)
@@ -32,9 +32,9 @@ warpline_library(observe
   PRIVATE PkgConfig::microhttpd nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
 
 warpline_library(rpc
-  SOURCES rpc/acceptor.cc rpc/address.cc rpc/dispatcher.cc rpc/grpc_call.cc rpc/health.cc rpc/listener.cc
-          rpc/native_protocol.cc rpc/native_service.cc rpc/receive_gate.cc rpc/services.cc
-          rpc/session.cc rpc/spare_pollers.cc
+  SOURCES rpc/transport/acceptor.cc rpc/transport/address.cc rpc/transport/dispatcher.cc rpc/transport/grpc_call.cc rpc/health.cc rpc/transport/listener.cc
+          rpc/native/protocol.cc rpc/native/service.cc rpc/transport/receive_gate.cc rpc/services.cc
+          rpc/session/session.cc rpc/transport/spare_pollers.cc
           rpc/inference/inputs.cc rpc/inference/models.cc rpc/inference/protocol.cc
           rpc/inference/service.cc
   PUBLIC warpline_ops warpline_observe

@@ -10,10 +10,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "server/backend/self_check.h"
+#include "server/base/random.h"
 #include "server/observe/admin_server.h"
 #include "server/ops/preload.h"
-#include "server/ops/random.h"
-#include "server/rpc/listener.h"
+#include "server/rpc/transport/listener.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
 
 namespace warpline::server {
 

@@ -8,9 +8,9 @@
 #include <thread>
 #include <vector>
 
+#include "server/base/mutex.h"
 #include "server/engine/batch_queue.h"
 #include "server/engine/job.h"
-#include "server/engine/mutex.h"
 
 namespace warpline::server {
 

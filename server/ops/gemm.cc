@@ -5,9 +5,9 @@
 #include <map>
 #include <utility>
 
-#include "server/ops/catalog.h"
 #include "server/ops/operand.h"
 #include "server/ops/upload.h"
+#include "server/store/catalog.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

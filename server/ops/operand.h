@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "proto/codec.h"
-#include "server/engine/weight_store.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::v1 {
 class Tensor;

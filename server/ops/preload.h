@@ -4,7 +4,7 @@
 #include <string>
 
 #include "server/engine/engine.h"
-#include "server/engine/weight_store.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::server {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <utility>
 
-#include "server/ops/catalog.h"
 #include "server/ops/operand.h"
 #include "server/ops/sample_options.h"
+#include "server/store/catalog.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -1,7 +1,7 @@
 #ifndef WARPLINE_SERVER_OPS_SAMPLE_H_
 #define WARPLINE_SERVER_OPS_SAMPLE_H_
 
-#include "server/ops/op.h"
+#include "server/ops/operation.h"
 
 namespace warpline::server {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "server/ops/random.h"
+#include "server/base/random.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "kernels/sampling/args.h"
-#include "server/ops/op.h"
 #include "server/ops/operand.h"
+#include "server/ops/operation.h"
 
 namespace warpline::server {
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "server/ops/catalog.h"
-#include "server/ops/op.h"
 #include "server/ops/operand.h"
+#include "server/ops/operation.h"
+#include "server/store/catalog.h"
 
 namespace warpline::server {
 

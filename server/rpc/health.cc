@@ -4,7 +4,7 @@
 
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "proto/codec.h"
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 
 namespace warpline::server {
 namespace {

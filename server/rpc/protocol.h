@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
-#include "server/engine/weight_store.h"
-#include "server/ops/op.h"
+#include "server/ops/operation.h"
 #include "server/rpc/call.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::server {
 

@@ -9,9 +9,9 @@
 #include "server/engine/engine.h"
 #include "server/observe/log.h"
 #include "server/observe/metrics.h"
-#include "server/ops/catalog.h"
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
+#include "server/store/catalog.h"
 
 namespace warpline::server {
 

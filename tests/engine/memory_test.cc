@@ -4,8 +4,8 @@
 #include <random>
 
 #include "absl/strings/match.h"
-#include "server/engine/arena.h"
 #include "server/engine/budget.h"
+#include "server/store/arena.h"
 
 namespace warpline::server {
 namespace {

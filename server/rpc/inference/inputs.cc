@@ -4,7 +4,7 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 #include "server/ops/operand.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"

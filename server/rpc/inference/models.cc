@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 
 namespace warpline::server {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/engine/weight_store.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::server {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <map>
 
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 #include "server/ops/operand.h"
 #include "server/rpc/inference/inputs.h"
 #include "tensor/status_macros.h"

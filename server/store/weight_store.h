@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_ENGINE_WEIGHT_STORE_H_
-#define WARPLINE_SERVER_ENGINE_WEIGHT_STORE_H_
+#ifndef WARPLINE_SERVER_STORE_WEIGHT_STORE_H_
+#define WARPLINE_SERVER_STORE_WEIGHT_STORE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/engine/arena.h"
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
+#include "server/store/arena.h"
 #include "warpline/dtype.h"
 
 namespace warpline::server {
@@ -73,4 +73,4 @@ class WeightStore {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_ENGINE_WEIGHT_STORE_H_
+#endif  // WARPLINE_SERVER_STORE_WEIGHT_STORE_H_

@@ -1,7 +1,7 @@
 #include "proto/grpc_bridge.h"
 #include "server/ops/upload.h"
 #include "server/rpc/control_services.h"
-#include "server/rpc/grpc_call.h"
+#include "server/rpc/transport/grpc_call.h"
 #include "warpline/v1/warpline.grpc.pb.h"
 
 namespace warpline::server {

@@ -1,4 +1,4 @@
-#include "server/rpc/receive_gate.h"
+#include "server/rpc/transport/receive_gate.h"
 
 #include <algorithm>
 #include <utility>

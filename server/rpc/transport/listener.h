@@ -1,12 +1,12 @@
-#ifndef WARPLINE_SERVER_RPC_LISTENER_H_
-#define WARPLINE_SERVER_RPC_LISTENER_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_LISTENER_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_LISTENER_H_
 
 #include <memory>
 #include <string>
 
 #include "server/config.h"
-#include "server/rpc/address.h"
 #include "server/rpc/services.h"
+#include "server/rpc/transport/address.h"
 
 namespace warpline::server {
 
@@ -37,4 +37,4 @@ class Listener {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_LISTENER_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_LISTENER_H_

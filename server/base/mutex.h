@@ -1,7 +1,7 @@
 // std::mutex with Clang's lock annotations. absl::Mutex has them too, but ThreadSanitizer cannot
 // see into a packaged Abseil.
-#ifndef WARPLINE_SERVER_ENGINE_MUTEX_H_
-#define WARPLINE_SERVER_ENGINE_MUTEX_H_
+#ifndef WARPLINE_SERVER_BASE_MUTEX_H_
+#define WARPLINE_SERVER_BASE_MUTEX_H_
 
 #include <mutex>
 
@@ -20,4 +20,4 @@ class ABSL_SCOPED_LOCKABLE Lock : public std::unique_lock<std::mutex> {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_ENGINE_MUTEX_H_
+#endif  // WARPLINE_SERVER_BASE_MUTEX_H_

@@ -1,4 +1,4 @@
-#include "server/rpc/listener.h"
+#include "server/rpc/transport/listener.h"
 
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
@@ -12,10 +12,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/backend/cpu_backend.h"
-#include "server/rpc/acceptor.h"
 #include "server/rpc/control_services.h"
-#include "server/rpc/dispatcher.h"
 #include "server/rpc/health.h"
+#include "server/rpc/transport/acceptor.h"
+#include "server/rpc/transport/dispatcher.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

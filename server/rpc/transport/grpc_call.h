@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_GRPC_CALL_H_
-#define WARPLINE_SERVER_RPC_GRPC_CALL_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_GRPC_CALL_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_GRPC_CALL_H_
 
 #include <grpcpp/generic/async_generic_service.h>
 
@@ -7,12 +7,12 @@
 #include <optional>
 #include <utility>
 
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
 #include "server/observe/log.h"
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
-#include "server/rpc/receive_gate.h"
-#include "server/rpc/spare_pollers.h"
+#include "server/rpc/transport/receive_gate.h"
+#include "server/rpc/transport/spare_pollers.h"
 
 namespace warpline::server {
 
@@ -89,4 +89,4 @@ class GrpcCall : public Call {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_GRPC_CALL_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_GRPC_CALL_H_

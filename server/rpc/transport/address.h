@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_ADDRESS_H_
-#define WARPLINE_SERVER_RPC_ADDRESS_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_ADDRESS_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_ADDRESS_H_
 
 #include <sys/socket.h>
 
@@ -26,4 +26,4 @@ absl::StatusOr<Address> ResolveAddress(const std::string& flag, const std::strin
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_ADDRESS_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_ADDRESS_H_

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_ENGINE_QUOTE_H_
-#define WARPLINE_SERVER_ENGINE_QUOTE_H_
+#ifndef WARPLINE_SERVER_BASE_QUOTE_H_
+#define WARPLINE_SERVER_BASE_QUOTE_H_
 
 #include <string>
 
@@ -17,4 +17,4 @@ inline std::string Quote(absl::string_view text) {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_ENGINE_QUOTE_H_
+#endif  // WARPLINE_SERVER_BASE_QUOTE_H_

@@ -1,9 +1,9 @@
-#include "server/engine/weight_store.h"
+#include "server/store/weight_store.h"
 
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 
 namespace warpline::server {
 

@@ -1,13 +1,13 @@
-#include "server/rpc/dispatcher.h"
+#include "server/rpc/transport/dispatcher.h"
 
 #include <grpcpp/server_builder.h>
 
 #include <algorithm>
 
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 #include "server/rpc/health.h"
 #include "server/rpc/protocol.h"
-#include "server/rpc/session.h"
+#include "server/rpc/session/session.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -1,7 +1,7 @@
 // The methods of warpline.v1 that carry tensors.
 
-#include "absl/strings/str_cat.h"
 #include "server/rpc/protocol.h"
+#include "absl/strings/str_cat.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_OPS_RANDOM_H_
-#define WARPLINE_SERVER_OPS_RANDOM_H_
+#ifndef WARPLINE_SERVER_BASE_RANDOM_H_
+#define WARPLINE_SERVER_BASE_RANDOM_H_
 
 #include <openssl/rand.h>
 
@@ -22,4 +22,4 @@ inline std::string RandomId() { return absl::StrFormat("%016x%016x", RandomWord(
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_OPS_RANDOM_H_
+#endif  // WARPLINE_SERVER_BASE_RANDOM_H_

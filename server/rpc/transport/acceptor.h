@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_ACCEPTOR_H_
-#define WARPLINE_SERVER_RPC_ACCEPTOR_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_ACCEPTOR_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_ACCEPTOR_H_
 
 #include <sys/types.h>
 
@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "server/rpc/address.h"
+#include "server/rpc/transport/address.h"
 
 namespace warpline::server {
 
@@ -44,4 +44,4 @@ class Acceptor {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_ACCEPTOR_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_ACCEPTOR_H_

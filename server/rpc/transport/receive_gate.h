@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_RECEIVE_GATE_H_
-#define WARPLINE_SERVER_RPC_RECEIVE_GATE_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_RECEIVE_GATE_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_RECEIVE_GATE_H_
 
 #include <cstdint>
 #include <functional>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
 
 namespace warpline::server {
 
@@ -44,4 +44,4 @@ class ReceiveGate {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_RECEIVE_GATE_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_RECEIVE_GATE_H_

@@ -1,10 +1,10 @@
-#include "server/ops/catalog.h"
+#include "server/store/catalog.h"
 
 #include <utility>
 
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
+#include "server/base/random.h"
 #include "server/ops/operand.h"
-#include "server/ops/random.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {

@@ -1,4 +1,4 @@
-#include "server/rpc/spare_pollers.h"
+#include "server/rpc/transport/spare_pollers.h"
 
 #include <chrono>
 

@@ -1,8 +1,8 @@
-#include "server/rpc/grpc_call.h"
+#include "server/rpc/transport/grpc_call.h"
 
 #include "absl/strings/str_format.h"
 #include "proto/grpc_bridge.h"
-#include "server/ops/random.h"
+#include "server/base/random.h"
 
 namespace warpline::server {
 

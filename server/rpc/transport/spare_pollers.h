@@ -1,11 +1,11 @@
-#ifndef WARPLINE_SERVER_RPC_SPARE_POLLERS_H_
-#define WARPLINE_SERVER_RPC_SPARE_POLLERS_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_SPARE_POLLERS_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_SPARE_POLLERS_H_
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
 
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
 
 namespace warpline::server {
 
@@ -30,4 +30,4 @@ class SparePollers {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_SPARE_POLLERS_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_SPARE_POLLERS_H_

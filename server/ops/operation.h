@@ -1,7 +1,7 @@
 // What an operation takes from the RPC layer and gives back. Every wire protocol speaks to the
 // operations in the messages of the Run stream.
-#ifndef WARPLINE_SERVER_OPS_OP_H_
-#define WARPLINE_SERVER_OPS_OP_H_
+#ifndef WARPLINE_SERVER_OPS_OPERATION_H_
+#define WARPLINE_SERVER_OPS_OPERATION_H_
 
 #include <functional>
 #include <memory>
@@ -41,4 +41,4 @@ struct Work {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_OPS_OP_H_
+#endif  // WARPLINE_SERVER_OPS_OPERATION_H_

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_OPS_CATALOG_H_
-#define WARPLINE_SERVER_OPS_CATALOG_H_
+#ifndef WARPLINE_SERVER_STORE_CATALOG_H_
+#define WARPLINE_SERVER_STORE_CATALOG_H_
 
 #include <map>
 #include <memory>
@@ -7,9 +7,9 @@
 #include <string>
 
 #include "server/backend/backend.h"
+#include "server/base/mutex.h"
 #include "server/engine/budget.h"
-#include "server/engine/mutex.h"
-#include "server/engine/weight_store.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::server {
 
@@ -74,4 +74,4 @@ class Catalog {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_OPS_CATALOG_H_
+#endif  // WARPLINE_SERVER_STORE_CATALOG_H_

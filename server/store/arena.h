@@ -1,11 +1,11 @@
-#ifndef WARPLINE_SERVER_ENGINE_ARENA_H_
-#define WARPLINE_SERVER_ENGINE_ARENA_H_
+#ifndef WARPLINE_SERVER_STORE_ARENA_H_
+#define WARPLINE_SERVER_STORE_ARENA_H_
 
 #include <cstdint>
 #include <map>
 #include <optional>
 
-#include "server/engine/mutex.h"
+#include "server/base/mutex.h"
 
 namespace warpline::server {
 
@@ -37,4 +37,4 @@ class Arena {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_ENGINE_ARENA_H_
+#endif  // WARPLINE_SERVER_STORE_ARENA_H_

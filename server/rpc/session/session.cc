@@ -1,9 +1,9 @@
-#include "server/rpc/session.h"
+#include "server/rpc/session/session.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "server/engine/quote.h"
+#include "server/base/quote.h"
 #include "server/ops/gemm.h"
 #include "server/ops/sample.h"
 #include "tensor/status_macros.h"

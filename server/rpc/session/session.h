@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_SESSION_H_
-#define WARPLINE_SERVER_RPC_SESSION_H_
+#ifndef WARPLINE_SERVER_RPC_SESSION_SESSION_H_
+#define WARPLINE_SERVER_RPC_SESSION_SESSION_H_
 
 #include <deque>
 #include <map>
@@ -79,4 +79,4 @@ class Session : public Call::Handler {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_SESSION_H_
+#endif  // WARPLINE_SERVER_RPC_SESSION_SESSION_H_

@@ -1,5 +1,5 @@
-#ifndef WARPLINE_SERVER_RPC_DISPATCHER_H_
-#define WARPLINE_SERVER_RPC_DISPATCHER_H_
+#ifndef WARPLINE_SERVER_RPC_TRANSPORT_DISPATCHER_H_
+#define WARPLINE_SERVER_RPC_TRANSPORT_DISPATCHER_H_
 
 #include <condition_variable>
 #include <list>
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "server/engine/budget.h"
-#include "server/rpc/grpc_call.h"
 #include "server/rpc/services.h"
+#include "server/rpc/transport/grpc_call.h"
 
 namespace grpc {
 class ServerBuilder;
@@ -64,4 +64,4 @@ class Dispatcher {
 
 }  // namespace warpline::server
 
-#endif  // WARPLINE_SERVER_RPC_DISPATCHER_H_
+#endif  // WARPLINE_SERVER_RPC_TRANSPORT_DISPATCHER_H_

@@ -1,4 +1,4 @@
-#include "server/engine/arena.h"
+#include "server/store/arena.h"
 
 #include <algorithm>
 
