@@ -15,15 +15,17 @@ if(WARPLINE_CUDA)
     PUBLIC warpline_gemm_cuda warpline_sampling_cuda ${CMAKE_DL_LIBS})
 endif()
 
-warpline_library(engine
-  SOURCES store/arena.cc engine/batch_queue.cc engine/budget.cc engine/engine.cc
-          store/weight_store.cc
-  PUBLIC warpline_tensor Threads::Threads)
+warpline_library(engine SOURCES engine/batch_queue.cc engine/budget.cc engine/engine.cc
+  PUBLIC warpline_tensor absl::cord Threads::Threads)
 
-warpline_library(ops
-  SOURCES store/catalog.cc ops/gemm.cc ops/operand.cc ops/preload.cc ops/sample.cc
-          ops/sample_options.cc ops/upload.cc
-  PUBLIC warpline_engine warpline_codec warpline_proto OpenSSL::Crypto absl::str_format
+warpline_library(store
+  SOURCES store/arena.cc store/catalog.cc store/compaction.cc store/temporary.cc
+          store/weight_store.cc
+  PUBLIC warpline_engine OpenSSL::Crypto absl::str_format)
+
+file(GLOB operations CONFIGURE_DEPENDS ops/*.cc)
+warpline_library(ops SOURCES ${operations}
+  PUBLIC warpline_store warpline_codec warpline_proto warpline_sampling_options
   PRIVATE warpline_gemm_cpu warpline_tensor_file)
 
 warpline_library(observe
@@ -32,14 +34,19 @@ warpline_library(observe
   PRIVATE PkgConfig::microhttpd nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
 
 warpline_library(rpc
-  SOURCES rpc/transport/acceptor.cc rpc/transport/address.cc rpc/transport/dispatcher.cc rpc/transport/grpc_call.cc rpc/health.cc rpc/transport/listener.cc
-          rpc/native/protocol.cc rpc/native/service.cc rpc/transport/receive_gate.cc rpc/services.cc
-          rpc/session/session.cc rpc/transport/spare_pollers.cc
-          rpc/inference/inputs.cc rpc/inference/models.cc rpc/inference/protocol.cc
-          rpc/inference/service.cc
+  SOURCES rpc/health.cc rpc/protocol.cc rpc/services.cc
+          rpc/inference/inputs.cc rpc/inference/models.cc rpc/inference/options.cc
+          rpc/inference/outputs.cc rpc/inference/protocol.cc rpc/inference/service.cc
+          rpc/inference/values.cc
+          rpc/native/protocol.cc rpc/native/service.cc
+          rpc/session/admission.cc rpc/session/open_request.cc rpc/session/session.cc
+          rpc/session/uploads.cc
+          rpc/transport/acceptor.cc rpc/transport/address.cc rpc/transport/connections.cc
+          rpc/transport/dispatcher.cc rpc/transport/grpc_call.cc rpc/transport/listener.cc
+          rpc/transport/receive_gate.cc rpc/transport/spare_pollers.cc rpc/transport/tls.cc
   PUBLIC warpline_ops warpline_observe
   PRIVATE warpline_backend warpline_grpc_bridge warpline_proto_grpc warpline_inference_grpc
-          warpline_health_grpc gRPC::grpc++_reflection OpenSSL::SSL)
+          warpline_health_grpc gRPC::grpc++_reflection OpenSSL::SSL absl::hash absl::time)
 
 warpline_library(server SOURCES flags.cc server.cc
   PUBLIC warpline_backend

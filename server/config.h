@@ -2,6 +2,7 @@
 #define WARPLINE_SERVER_CONFIG_H_
 
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -36,10 +37,16 @@ struct Config {
   Seconds lane_timeout{60};
   Seconds drain_delay{0};
   Seconds drain_timeout{20};
-  Seconds max_connection_age{0};
+  std::optional<Seconds> max_connection_age;
 
   Log::Level log_level = Log::Level::kInfo;
   Log::Format log_format = Log::Format::kText;
+
+  // 0 is no limit. With mutual TLS the default is short enough to shut out a client within ten
+  // minutes of its certificate's end.
+  Seconds connection_age() const {
+    return max_connection_age.value_or(Seconds(tls.client_ca.empty() ? 0 : 240));
+  }
 };
 
 // The configuration, or the code to exit with now that help or an error has been printed.

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "server/config.h"
+#include "server/store/weight_store.h"
 
 namespace warpline::server {
 namespace {
@@ -22,14 +24,12 @@ void AddPreloads(const std::vector<std::string>& specs, Config& config) {
   for (const std::string& spec : specs) {
     const std::pair<std::string, std::string> parts = absl::StrSplit(spec, absl::MaxSplits('=', 1));
     const auto& [name, file] = parts;
-    const auto plain = [](char c) {
-      return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
-    };
-    if (name.empty() || file.empty() || !std::ranges::all_of(name, plain)) {
+    if (file.empty()) {
       throw CLI::ValidationError("--preload",
-                                 spec +
-                                     " is not NAME=FILE[:TENSOR], such as head=head.npy. A name "
-                                     "has only letters, digits, '_', '-' and '.'");
+                                 spec + " is not NAME=FILE[:TENSOR], such as head=head.npy");
+    }
+    if (const absl::Status status = CheckName("--preload", name); !status.ok()) {
+      throw CLI::ValidationError(std::string(status.message()));
     }
     if (!config.preload.emplace(name, file).second) {
       throw CLI::ValidationError("--preload", "the name " + name + " is used twice");
@@ -37,25 +37,54 @@ void AddPreloads(const std::vector<std::string>& specs, Config& config) {
   }
 }
 
+// CLI11 would read 010 as eight, and refuse 08.
+CLI::Validator Decimal() {
+  const auto drop_leading_zeros = [](std::string& text) {
+    absl::StripAsciiWhitespace(&text);
+    const size_t start = text.starts_with('+') ? 1 : 0;
+    size_t end = start;
+    while (text[end] == '0' && absl::ascii_isdigit(text[end + 1])) ++end;
+    text.erase(0, end);
+    const bool other_base = text.starts_with('0') && text.find_first_of("xXoO") == 1;
+    return other_base ? text + " is not a decimal number" : std::string();
+  };
+  return {drop_leading_zeros, ""};
+}
+
+template <typename Integers>
+CLI::Option* AddIntegers(CLI::App& app, const char* flag, Integers& value, int least, int most,
+                         const char* help) {
+  return app.add_option(flag, value, help)
+      ->transform(Decimal())
+      ->check(CLI::Range(least, most).description(""));
+}
+
 void AddSize(CLI::App& app, const char* flag, int64_t& bytes, int64_t most, const char* help) {
   app.add_option(flag, bytes, help)
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->transform(Decimal())
       ->check(CLI::Range(int64_t{1} << 17, most).description(""))
       ->type_name("SIZE")
       ->default_str(absl::StrCat(bytes >> 20, "MiB"));
 }
 
 void AddCount(CLI::App& app, const char* flag, int64_t& count, int least, const char* help) {
-  app.add_option(flag, count, help)->check(CLI::Range(least, 1 << 20).description(""));
+  AddIntegers(app, flag, count, least, 1 << 20, help);
 }
 
-void AddSeconds(CLI::App& app, const char* flag, Seconds& time, double least, const char* help) {
-  app.add_option_function<double>(
-         flag, [&time](double value) { time = Seconds(value); }, help)
+// `Time` is Seconds, or an optional one.
+template <typename Time>
+void AddSeconds(CLI::App& app, const char* flag, Time& time, double least, const char* help) {
+  const auto set = [&time, flag](double value) {
+    if (std::isnan(value)) throw CLI::ValidationError(flag, "nan is not a number of seconds");
+    time = Seconds(value);
+  };
+  const std::optional<Seconds> usual = time;
+  app.add_option_function<double>(flag, set, help)
       ->check(CLI::Number.description(""))
       ->check(CLI::Range(least, 1e6).description(""))
       ->type_name("SECONDS")
-      ->default_str(absl::StrCat(time.count()));
+      ->default_str(usual ? absl::StrCat(usual->count()) : "");
 }
 
 template <typename Enum>
@@ -79,25 +108,23 @@ void AddNetworkFlags(CLI::App& app, Config& config) {
       ->needs(cert);
   app.add_flag("--insecure", config.insecure, "Listen beyond loopback without mutual TLS");
   AddSeconds(app, "--max-connection-age", config.max_connection_age, 0,
-             "Ask clients to reconnect this often; 0 is never");
+             "Ask clients to reconnect this often; 0 is never. The default is 240 with "
+             "--tls-client-ca, and otherwise 0");
 }
 
 void AddComputeFlags(CLI::App& app, Config& config) {
   app.option_defaults()->group("Compute");
   app.add_option("--backend", config.backend, "auto is cpu only where there is no NVIDIA GPU")
       ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
-  app.add_option("--devices", config.devices, "GPUs to use, such as 0,1")
-      ->delimiter(',')
-      ->check(CLI::Range(0, 1023).description(""));
+  AddIntegers(app, "--devices", config.devices, 0, 1023, "GPUs to use, such as 0,1")
+      ->delimiter(',');
   app.add_option_function<std::vector<std::string>>(
          "--preload", [&config](const auto& specs) { AddPreloads(specs, config); },
          "Load named weights from a .npy or .safetensors file; may repeat")
       ->type_name("NAME=FILE[:TENSOR]");
-  app.add_option("--lanes", config.lanes, "Launches under way on each device")
-      ->check(CLI::Range(1, 64).description(""));
-  app.add_option("--rpc-threads", config.rpc_threads,
-                 "Threads for gRPC; 0 is one for each core, 2 to 16")
-      ->check(CLI::Range(0, 256).description(""));
+  AddIntegers(app, "--lanes", config.lanes, 1, 64, "Launches under way on each device");
+  AddIntegers(app, "--rpc-threads", config.rpc_threads, 0, 256,
+              "Threads for gRPC; 0 is one for each core, 2 to 16");
   app.add_flag("--no-merge", config.no_merge, "Give every request launches of its own");
   app.add_flag("--no-cublas", config.no_cublas, "Run every GEMM on Warpline's own kernel");
 }

@@ -50,6 +50,14 @@ void ReportFailureToStart(std::string message, const Config& config, const Log& 
   std::fputs(list.c_str(), stderr);
 }
 
+absl::StatusOr<std::optional<Address>> CheckAdminFlag(const Config& config) {
+  if (config.admin_listen.empty()) return std::nullopt;
+  WARPLINE_ASSIGN_OR_RETURN(Address address, ResolveAddress("--admin-listen", config.admin_listen));
+  if (address.port < 0) return absl::InvalidArgumentError("--admin-listen: expected HOST:PORT");
+  WARPLINE_RETURN_IF_ERROR(CheckFree("--admin-listen", address));
+  return address;
+}
+
 absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
   Streams streams(hardware.backend->devices().size());
   for (int device = 0; device < std::ssize(streams); ++device) {
@@ -66,7 +74,7 @@ absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
 }
 
 absl::StatusOr<std::unique_ptr<WeightStore>> OpenStore(Backend& backend, int64_t capacity) {
-  std::vector<std::shared_ptr<std::byte>> memory;
+  StoreMemory memory;
   for (int device = 0; device < std::ssize(backend.devices()); ++device) {
     auto block = backend.Allocate(device, capacity);
     WARPLINE_RETURN_IF_ERROR(Annotate(
@@ -86,11 +94,12 @@ class Server {
 
   absl::Status Start(const OpenHardware& open_hardware) {
     WARPLINE_ASSIGN_OR_RETURN(const Address address, CheckListenFlags(config_));
+    WARPLINE_ASSIGN_OR_RETURN(const std::optional<Address> admin_address, CheckAdminFlag(config_));
     WARPLINE_RETURN_IF_ERROR(Load(open_hardware));
     services_.reset(new Services{config_.limits, *backend_, config_.lanes, *engine_, *catalog_,
                                  admitted_, *metrics_, log_, RandomId()});
     WARPLINE_ASSIGN_OR_RETURN(listener_, Listener::Start(config_, address, *services_));
-    if (!config_.admin_listen.empty()) WARPLINE_RETURN_IF_ERROR(StartAdmin());
+    if (admin_address) WARPLINE_RETURN_IF_ERROR(StartAdmin(*admin_address));
     log_.Write(Log::Level::kInfo, "ready",
                {{"address", listener_->address()},
                 {"version", WARPLINE_VERSION},
@@ -145,7 +154,7 @@ class Server {
       log_.Write(Log::Level::kInfo, "preloading", {{"name", name}, {"file", file}});
       const absl::StatusOr<StoredWeights> stored = Preload(name, file, *store_, *engine_);
       WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, stored.status()));
-      log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->id}});
+      log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->weights->id}});
     }
     return absl::OkStatus();
   }
@@ -156,12 +165,14 @@ class Server {
     WARPLINE_RETURN_IF_ERROR(streams.status());
     WARPLINE_ASSIGN_OR_RETURN(store_, OpenStore(*backend_, config_.limits.max_weights_bytes));
     catalog_ = std::make_unique<Catalog>(*store_);
-    metrics_ = std::make_unique<Metrics>(streams->size());
+    metrics_ = std::make_unique<Metrics>(streams->size(), OperationLabels());
     const bool cpu = backend_->name() == "cpu";
     const EngineOptions options{
         .merge = !config_.no_merge,
         // A fraction of a second on one core, so that cancels and --lane-timeout mean something.
         .launch_work = cpu ? int64_t{1} << 33 : INT64_MAX,
+        // About as long as moving a bulk job's bytes takes, on a GPU.
+        .bulk_work = int64_t{1} << (cpu ? 31 : 36),
         // On the CPU, a polling lane would take a core from the kernels.
         .spin = std::chrono::milliseconds(cpu ? 0 : 1),
         .lane_timeout = std::chrono::duration_cast<Clock::duration>(config_.lane_timeout),
@@ -176,12 +187,9 @@ class Server {
     return absl::OkStatus();
   }
 
-  absl::Status StartAdmin() {
+  absl::Status StartAdmin(const Address& address) {
     using Page = AdminServer::Page;
     const auto probe = [](bool ok) { return Page{ok, ok ? "ok\n" : "not serving\n"}; };
-    WARPLINE_ASSIGN_OR_RETURN(const Address address,
-                              ResolveAddress("--admin-listen", config_.admin_listen));
-    if (address.port < 0) return absl::InvalidArgumentError("--admin-listen: expected HOST:PORT");
     admin_ = AdminServer::Start(
         address.socket, {{"/healthz", [=, this] { return probe(!failed_); }},
                          {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},

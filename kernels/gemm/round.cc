@@ -1,5 +1,6 @@
 #include "kernels/gemm/round.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "tensor/half.h"
@@ -64,6 +65,20 @@ std::optional<int64_t> Round(absl::Span<const float> values, DType dtype, uint16
   return std::nullopt;
 }
 
+bool AnyInfinite(absl::Span<const uint16_t> values, DType dtype) {
+  const hn::ScalableTag<uint16_t> d;
+  const uint16_t infinity = FloatToHalf(dtype, INFINITY);
+  auto found = hn::FirstN(d, 0);
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
+    const auto magnitude = hn::And(hn::LoadU(d, &values[i]), hn::Set(d, 0x7fff));
+    found = hn::Or(found, hn::Eq(magnitude, hn::Set(d, infinity)));
+  }
+  return !hn::AllFalse(d, found) ||
+         std::any_of(values.begin() + i, values.end(),
+                     [infinity](uint16_t bits) { return (bits & 0x7fff) == infinity; });
+}
+
 }  // namespace
 }  // namespace warpline::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -72,9 +87,14 @@ HWY_AFTER_NAMESPACE();
 namespace warpline::kernels {
 
 HWY_EXPORT(Round);
+HWY_EXPORT(AnyInfinite);
 
 std::optional<int64_t> RoundToHalf(absl::Span<const float> values, DType dtype, uint16_t* out) {
   return HWY_DYNAMIC_DISPATCH(Round)(values, dtype, out);
+}
+
+bool HasInfinity(absl::Span<const uint16_t> values, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(AnyInfinite)(values, dtype);
 }
 
 }  // namespace warpline::kernels

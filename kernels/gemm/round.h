@@ -13,6 +13,9 @@ namespace warpline::kernels {
 // of the first finite value that does not fit, after which `out` is unspecified.
 std::optional<int64_t> RoundToHalf(absl::Span<const float> values, DType dtype, uint16_t* out);
 
+// Whether any of these values of `dtype` (kF16 or kBF16) is infinite.
+bool HasInfinity(absl::Span<const uint16_t> values, DType dtype);
+
 }  // namespace warpline::kernels
 
 #endif  // WARPLINE_KERNELS_GEMM_ROUND_H_

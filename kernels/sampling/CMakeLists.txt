@@ -1,3 +1,5 @@
+warpline_library(sampling_options SOURCES options.cc PUBLIC warpline_tensor)
+
 warpline_library(sampling_cpu SOURCES cpu.cc cpu_passes.cc
                  PUBLIC warpline_tensor warpline_thread_pool PRIVATE hwy::hwy)
 # SVE's vectors have no operators. Those processors run NEON.

@@ -2,7 +2,6 @@
 #ifndef WARPLINE_SERVER_BACKEND_BACKEND_H_
 #define WARPLINE_SERVER_BACKEND_BACKEND_H_
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -14,10 +13,9 @@
 #include "absl/types/span.h"
 #include "kernels/gemm/args.h"
 #include "kernels/sampling/args.h"
+#include "server/base/clock.h"
 
 namespace warpline::server {
-
-using Clock = std::chrono::steady_clock;
 
 inline constexpr int64_t kBufferAlignment = 256;
 

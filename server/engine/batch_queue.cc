@@ -21,6 +21,7 @@ void BatchQueue::Push(std::shared_ptr<Job> job) {
   group.bytes += BytesLeft(*job);
   bytes_ += BytesLeft(*job);
   ++jobs_;
+  if (job->priority_ == Priority::kExclusive) ++exclusive_jobs_;
   job->ticket_ = ++last_ticket_;
   group.waiting.emplace(last_ticket_, std::move(job));
 }
@@ -38,15 +39,24 @@ std::optional<Batch> BatchQueue::Pop(int device, Clock::time_point now,
     ++it->second.running[device];
     batch.bulk = it->first.second;
     if (batch.bulk) ++bulk_running_[device];
-    const auto starts_call = [](const Piece& piece) { return piece.job->starts_call_; };
-    batch.has_small_call = !batch.bulk && std::ranges::any_of(batch.pieces, starts_call);
+    const auto any_is = [&batch](Priority priority) {
+      return std::ranges::any_of(batch.pieces, [priority](const Piece& piece) {
+        return piece.job->priority_ == priority;
+      });
+    };
+    batch.has_small_call = !batch.bulk && any_is(Priority::kInteractive);
     if (batch.has_small_call) ++small_calls_running_;
+    batch.exclusive = any_is(Priority::kExclusive);
+    if (batch.exclusive) ++exclusive_jobs_;
+    ++launches_running_;
     return batch;
   }
   return std::nullopt;
 }
 
 void BatchQueue::Release(const Batch& batch) {
+  --launches_running_;
+  if (batch.exclusive) --exclusive_jobs_;
   if (batch.has_small_call) {
     --small_calls_running_;
     small_calls_expected_until_ = Clock::now() + kSmallCallGap;
@@ -75,8 +85,10 @@ std::vector<std::shared_ptr<Job>> BatchQueue::RemoveIf(
   return removed;
 }
 
-BatchQueue::GroupKey BatchQueue::KeyOf(const Job& job) {
-  return {job.key_, job.rows_ * (job.row_cost_.input + job.row_cost_.output) > kBulkBytes};
+BatchQueue::GroupKey BatchQueue::KeyOf(const Job& job) const {
+  const RowCost& row = job.row_cost_;
+  return {job.key_, job.rows_ * (row.input + row.output) > kBulkBytes ||
+                        job.rows_ * row.work > options_.bulk_work};
 }
 
 int64_t BatchQueue::BytesLeft(const Job& job) {
@@ -91,15 +103,25 @@ int BatchQueue::BulkLanes(Clock::time_point now) const {
   return std::min(most, std::max(2, options_.lanes / 4));
 }
 
+bool BatchQueue::MayRun(const GroupKey& key, const Group& group, int device,
+                        Clock::time_point now) const {
+  if (group.waiting.empty()) return false;
+  if (exclusive_jobs_ > 0) {
+    return launches_running_ == 0 &&
+           group.waiting.begin()->second->priority_ == Priority::kExclusive;
+  }
+  const auto& [batch_key, bulk] = key;
+  if (bulk) return bulk_running_[device] < BulkLanes(now);
+  const bool waits_for_next_pass = options_.merge && batch_key.weights != nullptr &&
+                                   group.running.contains(device) && group.bytes <= kBulkBytes;
+  return !waits_for_next_pass;
+}
+
 BatchQueue::Groups::iterator BatchQueue::OldestRunnable(int device, Clock::time_point now) {
   auto oldest = groups_.end();
   for (auto it = groups_.begin(); it != groups_.end(); ++it) {
-    const auto& [key, bulk] = it->first;
     const Group& group = it->second;
-    const bool held_back = bulk ? bulk_running_[device] >= BulkLanes(now)
-                                : options_.merge && key.weights != nullptr &&
-                                      group.running.contains(device) && group.bytes <= kBulkBytes;
-    if (group.waiting.empty() || held_back) continue;
+    if (!MayRun(it->first, group, device, now)) continue;
     if (oldest == groups_.end() ||
         group.waiting.begin()->first < oldest->second.waiting.begin()->first) {
       oldest = it;
@@ -142,6 +164,7 @@ std::shared_ptr<Job> BatchQueue::Take(Group& group, Job& job) {
   group.bytes -= BytesLeft(job);
   bytes_ -= BytesLeft(job);
   --jobs_;
+  if (job.priority_ == Priority::kExclusive) --exclusive_jobs_;
   return std::move(group.waiting.extract(std::exchange(job.ticket_, 0)).mapped());
 }
 

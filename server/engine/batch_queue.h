@@ -19,16 +19,19 @@ struct QueueOptions {
   int lanes = 1;  // On each device.
   bool merge = true;
   int64_t launch_work = INT64_MAX;
+  int64_t bulk_work = INT64_MAX;
 };
 
 // Jobs waiting for a lane, grouped by what can share a launch. Not thread-safe.
 //
-// The oldest job goes first, with two exceptions. Bulk jobs leave one lane of each device to small
-// ones, and most lanes while small calls are coming. And small jobs wait while the device is
-// already reading their weights, to share the next pass over them.
+// The oldest job goes first, with three exceptions:
+// - Bulk jobs leave one lane of each device to small ones, and most lanes while small calls are
+//   coming.
+// - Small jobs wait while the device is already reading their weights, to share the next pass.
+// - Every job waits while an exclusive one is waiting or running.
 class BatchQueue {
  public:
-  // A job that moves more than this is bulk.
+  // A job that moves more than this, or has more multiply-adds than `bulk_work`, is bulk.
   static constexpr int64_t kBulkBytes = int64_t{1} << 20;
   // How long after a small call the next is expected: longer than a model takes over a token.
   static constexpr std::chrono::milliseconds kSmallCallGap{100};
@@ -65,9 +68,10 @@ class BatchQueue {
   };
   using Groups = std::map<GroupKey, Group>;
 
-  static GroupKey KeyOf(const Job& job);
+  GroupKey KeyOf(const Job& job) const;
   static int64_t BytesLeft(const Job& job);
   int BulkLanes(Clock::time_point now) const;
+  bool MayRun(const GroupKey& key, const Group& group, int device, Clock::time_point now) const;
   Groups::iterator OldestRunnable(int device, Clock::time_point now);
   Batch Fill(Group& group, Clock::time_point now, std::vector<std::shared_ptr<Job>>& expired);
   std::shared_ptr<Job> Take(Group& group, Job& job);
@@ -76,7 +80,9 @@ class BatchQueue {
   const QueueOptions options_;
   Groups groups_;
   std::vector<int> bulk_running_;  // By device.
-  int small_calls_running_ = 0;    // Launches.
+  int launches_running_ = 0;
+  int small_calls_running_ = 0;  // Launches.
+  int exclusive_jobs_ = 0;       // Waiting or running.
   Clock::time_point small_calls_expected_until_;
   uint64_t last_ticket_ = 0;
   int64_t jobs_ = 0;

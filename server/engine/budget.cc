@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 
 namespace warpline::server {
 
@@ -21,14 +22,13 @@ absl::StatusOr<Budget::Lease> Budget::Take(const std::string& connection, int64_
   const auto it = held_.find(connection);
   const int64_t held = it == held_.end() ? 0 : it->second;
   if (held + amount > shared - used_ - amount) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("no room under ", flag_, " (", total_, "): ", used_, " ", unit_,
-                     " are in use, ", held, " of them by this connection, and ", amount,
-                     " more would leave others too little; try again"));
+    return Retryable(absl::ResourceExhaustedError(absl::StrCat(
+        "no room under ", flag_, " (", total_, "): ", used_, " ", unit_, " are in use, ", held,
+        " of them by this connection, and ", amount, " more would leave others too little")));
   }
   used_ += amount;
   held_[connection] += amount;
-  return Lease(this, [this, connection, amount](const void*) { Return(connection, amount); });
+  return Lease([this, connection, amount] { Return(connection, amount); });
 }
 
 int64_t Budget::used() const {

@@ -3,25 +3,26 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/base/claim.h"
 #include "server/base/mutex.h"
 
 namespace warpline::server {
 
-// A limited quantity that connections share. None may hold more than it leaves free: one gets at
-// most a half, two a third each, and a newcomer always finds room. Thread-safe.
+// A limited quantity that connections share. A connection may take more only if it then holds no
+// more than is left free. So of 1,000 bytes, one connection can hold 500, a second 250 beside it,
+// and a newcomer always finds room. Thread-safe.
 class Budget {
  public:
-  // Gives its amount back when the last copy goes. Must not outlive the budget.
-  using Lease = std::shared_ptr<const void>;
+  // An amount that was taken. Must not outlive the budget.
+  using Lease = Claim<Budget>;
 
   // `flag` and `unit` word the refusals: "--max-streams", "streams".
   Budget(int64_t total, std::string flag, std::string unit);
 
-  // RESOURCE_EXHAUSTED when there is no room, ending in "try again" if there ever could be.
+  // RESOURCE_EXHAUSTED when there is no room, retryable if there ever could be.
   // `withheld` is a part of the total that is not there to be shared.
   absl::StatusOr<Lease> Take(const std::string& connection, int64_t amount, int64_t withheld = 0);
 

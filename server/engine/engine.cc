@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 
 namespace warpline::server {
 namespace {
@@ -65,7 +65,7 @@ class Engine::Completions {
 Engine::Engine(std::vector<std::vector<std::unique_ptr<Stream>>> streams, EngineOptions options)
     : options_(std::move(options)),
       queue_({static_cast<int>(streams.size()), static_cast<int>(streams.front().size()),
-              options_.merge, options_.launch_work}),
+              options_.merge, options_.launch_work, options_.bulk_work}),
       busy_(streams.size()) {
   const Lock lock(mutex_);
   for (size_t device = 0; device < streams.size(); ++device) {
@@ -85,7 +85,7 @@ Engine::~Engine() {
     Completions completions;
     const Lock lock(mutex_);
     stopping_ = true;
-    failure_.Update(absl::UnavailableError("the server is stopping; try again"));
+    failure_.Update(Stopping());
     for (const auto& job : queue_.RemoveIf([](const Job&) { return true; })) {
       Stop(job, failure_, completions);
     }
@@ -118,6 +118,7 @@ void Engine::Cancel(const std::shared_ptr<Job>& job, absl::Status status) {
   Completions completions;
   const Lock lock(mutex_);
   Stop(job, std::move(status), completions);
+  Dispatch(completions);  // Others may have been waiting for it.
 }
 
 EngineStats Engine::stats() const {
@@ -161,10 +162,10 @@ void Engine::Settle(Lane& lane, Batch& batch, const absl::StatusOr<Clock::durati
   Completions completions;
   const Lock lock(mutex_);
   absl::Status status = kernel_time.status();
-  if (absl::IsUnavailable(status)) Fail(status, completions);
-  if (absl::IsResourceExhausted(status)) {
-    status = absl::ResourceExhaustedError(absl::StrCat(status.message(), "; try again"));
+  if (absl::IsUnavailable(status) || (lane.batch.exclusive && !status.ok())) {
+    Fail(status, completions);
   }
+  if (absl::IsResourceExhausted(status)) status = Retryable(status);
   batch = std::move(lane.batch);
   lane.has_batch = false;
   --busy_[lane.device];
@@ -230,7 +231,7 @@ void Engine::Stop(const std::shared_ptr<Job>& job, absl::Status status, Completi
 
 void Engine::Fail(const absl::Status& status, Completions& completions) {
   if (!failure_.ok()) return;
-  failure_ = absl::UnavailableError(absl::StrCat(status.message(), "; try again"));
+  failure_ = Retryable(absl::UnavailableError(status.message()));
   completions.Add([this, status] { options_.on_fatal(status); });
   std::vector<std::shared_ptr<Job>> jobs = queue_.RemoveIf([](const Job&) { return true; });
   for (const auto& lane : lanes_) {
@@ -262,6 +263,7 @@ void Engine::Watch() {
     });
     next_watch_ = next;
     for (const auto& job : expired) Stop(job, Expired(), completions);
+    if (!expired.empty()) Dispatch(completions);
     for (const auto& lane : lanes_) {
       if (lane->has_batch && now - lane->started > options_.lane_timeout) {
         Fail(absl::UnavailableError("a launch ran past --lane-timeout"), completions);

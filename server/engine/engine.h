@@ -18,6 +18,8 @@ struct EngineOptions {
   bool merge = true;
   // The most multiply-adds in a launch, unless its first row alone has more.
   int64_t launch_work = INT64_MAX;
+  // A job with more multiply-adds than this is bulk, however few its bytes.
+  int64_t bulk_work = INT64_MAX;
   // How long the lane that worked last polls before it sleeps. Waking it takes longer than a small
   // launch does.
   Clock::duration spin{};

@@ -35,6 +35,15 @@ struct RowCost {
   int64_t work = 0;
 };
 
+enum class Priority {
+  // An upload, or a range of a call that its client cut up. Nobody is waiting for this job alone.
+  kBackground,
+  // A whole call. While small ones are coming, bulk jobs get fewer lanes.
+  kInteractive,
+  // Runs next, with no other launch under way on any device. Its failure is fatal.
+  kExclusive,
+};
+
 struct Timing {
   Clock::duration queue{};
   Clock::duration copy{};
@@ -59,6 +68,7 @@ struct Batch {
   int device = 0;
   bool bulk = false;
   bool has_small_call = false;
+  bool exclusive = false;
 };
 
 // Rows of one operation. Several lanes may work on different ranges of a job at once.
@@ -66,9 +76,9 @@ class Job {
  public:
   using Done = std::function<void(absl::Status, const Timing&)>;
 
-  // `starts_call` is false for an upload, and for a later step or range of a larger call.
-  Job(const BatchKey& key, int64_t rows, const RowCost& row_cost, bool starts_call = false)
-      : key_(key), rows_(rows), row_cost_(row_cost), starts_call_(starts_call) {}
+  Job(const BatchKey& key, int64_t rows, const RowCost& row_cost,
+      Priority priority = Priority::kBackground)
+      : key_(key), rows_(rows), row_cost_(row_cost), priority_(priority) {}
   virtual ~Job() = default;
 
   int64_t rows() const { return rows_; }
@@ -85,7 +95,7 @@ class Job {
   const BatchKey key_;
   const int64_t rows_;
   const RowCost row_cost_;
-  const bool starts_call_;
+  const Priority priority_;
 
   // The engine's lock guards the rest.
   Done done_;  // Null once called.
@@ -98,6 +108,8 @@ class Job {
   int64_t failed_row_ = INT64_MAX;
   Timing timing_;
 };
+
+using Jobs = std::vector<std::shared_ptr<Job>>;
 
 }  // namespace warpline::server
 

@@ -6,32 +6,29 @@
 #include <prometheus/text_serializer.h>
 
 #include <array>
+#include <map>
 
 namespace warpline::server {
 namespace {
 
-constexpr std::array kOperations = {"sample", "gemm",   "put",  "temporary",
-                                    "list",   "delete", "info", "other"};
 constexpr std::array kStages = {"queue", "copy", "kernel", "total"};
 constexpr int kCodes = static_cast<int>(absl::StatusCode::kUnauthenticated) + 1;
-// The operations before this one run on the lanes.
-constexpr auto kTimedOperations = static_cast<size_t>(Operation::kList);
 
 }  // namespace
-
-const char* OperationName(Operation operation) {
-  return kOperations[static_cast<size_t>(operation)];
-}
 
 // Every series exists from the start, so that rate() sees a first error as an increase.
 struct Metrics::Series {
   prometheus::Registry registry;
-  prometheus::Counter* requests[kOperations.size()][kCodes];
-  prometheus::Histogram* stages[kTimedOperations][kStages.size()];
+  struct OfOperation {
+    prometheus::Counter* requests[kCodes];
+    prometheus::Histogram* stages[kStages.size()];
+  };
+  std::map<std::string_view, OfOperation> operations;
   std::vector<prometheus::Histogram*> launch_rows;  // By device.
 };
 
-Metrics::Metrics(int devices) : series_(std::make_unique<Series>()) {
+Metrics::Metrics(int devices, const std::vector<OperationLabel>& operations)
+    : series_(std::make_unique<Series>()) {
   auto& requests = prometheus::BuildCounter()
                        .Name("warpline_requests_total")
                        .Help("Finished requests.")
@@ -48,15 +45,15 @@ Metrics::Metrics(int devices) : series_(std::make_unique<Series>()) {
       1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 0.25, 1, 10};
   const prometheus::Histogram::BucketBoundaries rows = {1, 2, 4, 8, 16, 32, 64, 128, 256, 1024};
 
-  for (size_t op = 0; op < kOperations.size(); ++op) {
+  for (const auto& [name, timed] : operations) {
+    Series::OfOperation& series = series_->operations[name];
     for (int code = 0; code < kCodes; ++code) {
-      series_->requests[op][code] =
-          &requests.Add({{"operation", kOperations[op]},
+      series.requests[code] =
+          &requests.Add({{"operation", name},
                          {"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
     }
-    for (size_t stage = 0; op < kTimedOperations && stage < kStages.size(); ++stage) {
-      series_->stages[op][stage] =
-          &stages.Add({{"operation", kOperations[op]}, {"stage", kStages[stage]}}, seconds);
+    for (size_t stage = 0; timed && stage < kStages.size(); ++stage) {
+      series.stages[stage] = &stages.Add({{"operation", name}, {"stage", kStages[stage]}}, seconds);
     }
   }
   for (int device = 0; device < devices; ++device) {
@@ -66,14 +63,14 @@ Metrics::Metrics(int devices) : series_(std::make_unique<Series>()) {
 
 Metrics::~Metrics() = default;
 
-void Metrics::CountRequest(Operation operation, absl::StatusCode code) {
-  series_->requests[static_cast<size_t>(operation)][static_cast<int>(code)]->Increment();
+void Metrics::CountRequest(std::string_view operation, absl::StatusCode code) {
+  series_->operations.at(operation).requests[static_cast<int>(code)]->Increment();
 }
 
-void Metrics::TimeRequest(Operation operation, const Timing& timing, Clock::duration total) {
+void Metrics::TimeRequest(std::string_view operation, const Timing& timing, Clock::duration total) {
   const std::array times = {timing.queue, timing.copy, timing.kernel, total};
   for (size_t stage = 0; stage < times.size(); ++stage) {
-    series_->stages[static_cast<size_t>(operation)][stage]->Observe(
+    series_->operations.at(operation).stages[stage]->Observe(
         std::chrono::duration<double>(times[stage]).count());
   }
 }

@@ -3,17 +3,13 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "server/engine/job.h"
 
 namespace warpline::server {
-
-// Labels come from this list and from status codes, never from callers.
-enum class Operation { kSample, kGemm, kPut, kTemporary, kList, kDelete, kInfo, kOther };
-
-const char* OperationName(Operation operation);
 
 // A value read at the time of a scrape.
 struct Gauge {
@@ -25,11 +21,17 @@ struct Gauge {
 // Prometheus metrics. Thread-safe.
 class Metrics {
  public:
-  explicit Metrics(int devices);
+  struct OperationLabel {
+    const char* name;    // A literal. It may be listed more than once.
+    bool timed = false;  // Whether it can run on the lanes.
+  };
+
+  Metrics(int devices, const std::vector<OperationLabel>& operations);
   ~Metrics();
 
-  void CountRequest(Operation operation, absl::StatusCode code);
-  void TimeRequest(Operation operation, const Timing& timing, Clock::duration total);
+  // `operation` is one of those given to the constructor.
+  void CountRequest(std::string_view operation, absl::StatusCode code);
+  void TimeRequest(std::string_view operation, const Timing& timing, Clock::duration total);
   void CountLaunch(int device, int64_t rows);
 
   // The text format.

@@ -1,13 +1,14 @@
-#include "server/ops/gemm.h"
+// Gemm: C = A * transpose(B), with B resident or sent with the call.
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <utility>
 
+#include "kernels/gemm/round.h"
 #include "server/ops/operand.h"
+#include "server/ops/operation.h"
 #include "server/ops/upload.h"
-#include "server/store/catalog.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -22,23 +23,24 @@ absl::Cord CopyToCord(const std::byte* bytes, size_t size) {
 
 class GemmJob : public Job {
  public:
-  GemmJob(Operand a, Room b, const Matrix& c, std::function<void(Reply)> emit)
-      : Job({"gemm", b.weights.get(), {static_cast<int64_t>(c.dtype)}}, a.rows,
-            {.input = b.weights->row_bytes(),
-             .output = c.row_bytes(),
-             .work = c.columns * b.weights->columns},
-            StartsCall(a, b.weights.get())),
+  GemmJob(Operand a, std::shared_ptr<const Weights> b, const Matrix& c, bool refuse_overflow,
+          std::function<void(Reply)> emit)
+      : Job({"gemm", b.get(), {static_cast<int64_t>(c.dtype)}}, a.rows,
+            {.input = b->row_bytes(), .output = c.row_bytes(), .work = c.columns * b->columns},
+            PriorityOf(a, b.get())),
         a_(std::move(a)),
         b_(std::move(b)),
         c_(c),
+        refuse_overflow_(refuse_overflow),
         emit_(std::move(emit)),
         last_(Range(0, 0, absl::Cord())) {}
 
   std::vector<Command> Stage(Batch& batch, const Buffers& buffers) override {
-    const Weights& b = *b_.weights;
+    const Weights& b = *b_;
     for (Piece& piece : batch.pieces) {
       piece.status = Of(piece).a_.CopyRows(piece.first, piece.rows, b.dtype,
                                            buffers.input.host + piece.launch_row * b.row_bytes());
+      piece.status.Update(b.CheckNotRoundedAway("b"));
     }
     if (b.rows == 0) return {};
     const int64_t capacity = std::min(Buffers::kInputBytes / std::max<int64_t>(b.row_bytes(), 1),
@@ -47,21 +49,23 @@ class GemmJob : public Job {
             kernels::GemmArgs{.operand = b.dtype,
                               .result = c_.dtype,
                               .a = buffers.input.device,
-                              .b = b.data[batch.device],
+                              .b = b.data(batch.device),
                               .c = buffers.output.device,
                               .m = batch.rows,
                               .n = b.rows,
                               .k = b.columns,
                               .c_stride = b.rows,
-                              .row_capacity = capacity},
+                              .row_capacity = capacity,
+                              .one_off = b.one_off},
             Copy{buffers.output.device, buffers.output.host, batch.rows * c_.row_bytes()}};
   }
 
   void Collect(Batch& batch, const Buffers& buffers) override {
-    for (const Piece& piece : batch.pieces) {
-      if (!piece.status.ok()) continue;
-      Of(piece).Deliver(piece, CopyToCord(buffers.output.host + piece.launch_row * c_.row_bytes(),
-                                          piece.rows * c_.row_bytes()));
+    for (Piece& piece : batch.pieces) {
+      const std::byte* a = buffers.input.host + piece.launch_row * b_->row_bytes();
+      const std::byte* c = buffers.output.host + piece.launch_row * c_.row_bytes();
+      if (piece.status.ok()) piece.status = Of(piece).CheckOverflow(piece, a, c);
+      if (piece.status.ok()) Of(piece).Deliver(piece, CopyToCord(c, piece.rows * c_.row_bytes()));
     }
   }
 
@@ -76,6 +80,7 @@ class GemmJob : public Job {
   Reply Range(int64_t first, int64_t count, absl::Cord data) const {
     Reply reply;
     v1::GemmResponse& range = *reply.message.mutable_gemm();
+    range.set_weights(b_->id);
     range.set_first_row(a_.first_row + first);
     range.mutable_c()->set_dtype(static_cast<v1::DType>(c_.dtype));
     range.mutable_c()->add_shape(count);
@@ -84,24 +89,47 @@ class GemmJob : public Job {
     return reply;
   }
 
-  // Lanes finish ranges in any order, and callers get them in row order.
+  // `a` and `c` are the piece's rows. An infinity that A brought with it is no overflow.
+  absl::Status CheckOverflow(const Piece& piece, const std::byte* a, const std::byte* c) const {
+    const auto infinite = [this](const std::byte* start, int64_t count) {
+      return kernels::HasInfinity(
+          {reinterpret_cast<const uint16_t*>(start), static_cast<size_t>(count)}, c_.dtype);
+    };
+    if (!refuse_overflow_ || !infinite(c, piece.rows * c_.columns)) return absl::OkStatus();
+    for (int64_t i = 0; i < piece.rows; ++i) {
+      if (infinite(c + i * c_.row_bytes(), c_.columns) &&
+          !infinite(a + i * b_->row_bytes(), b_->columns)) {
+        return Invalid("result_dtype: row ", a_.first_row + piece.first + i,
+                       " of the result overflows ", DTypeName(c_.dtype),
+                       ", which the operands were rounded to; set result_dtype to f32");
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Lanes finish ranges in any order, and callers get them in row order. A range counts as emitted
+  // only afterwards, so no other lane can emit the next one while the lock is released.
   void Deliver(const Piece& piece, absl::Cord data) {
     Reply reply = Range(piece.first, piece.rows, std::move(data));
-    const Lock lock(mutex_);
+    Lock lock(mutex_);
     if (piece.first + piece.rows == rows()) {
       last_ = std::move(reply);
       return;
     }
     early_.emplace(piece.first, std::move(reply));
     while (auto next = early_.extract(emitted_rows_)) {
-      emitted_rows_ += next.mapped().message.gemm().c().shape(0);
+      const int64_t count = next.mapped().message.gemm().c().shape(0);
+      lock.unlock();
       emit_(std::move(next.mapped()));
+      lock.lock();
+      emitted_rows_ += count;
     }
   }
 
   const Operand a_;
-  const Room b_;
+  const std::shared_ptr<const Weights> b_;
   const Matrix c_;
+  const bool refuse_overflow_;
   const std::function<void(Reply)> emit_;
   Mutex mutex_;
   std::map<int64_t, Reply> early_ ABSL_GUARDED_BY(mutex_);  // By first row.
@@ -123,23 +151,28 @@ absl::StatusOr<Matrix> CheckResult(const v1::GemmRequest& request, const Operand
   return c;
 }
 
-}  // namespace
+bool RefusesOverflow(const v1::GemmRequest& request, const Matrix& c) {
+  const bool we_chose_the_type =
+      request.a().dtype() == v1::D_TYPE_F32 && request.result_dtype() == v1::D_TYPE_UNSPECIFIED;
+  return IsHalf(c.dtype) && (request.refuse_overflow() || we_chose_the_type);
+}
 
-absl::StatusOr<Work> Gemm(const v1::GemmRequest& request, const OpContext& context) {
+absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& context) {
+  const v1::GemmRequest& request = run.gemm();
   if (!request.has_a()) return Invalid("a: missing; expected an [M, K] tensor");
   WARPLINE_ASSIGN_OR_RETURN(Operand a, CheckOperand("a", request.a(), context.attachments));
   a.first_row = request.first_row();
 
-  Room b;
+  std::shared_ptr<const Weights> b;
   Operand sent;
   if (request.has_b()) {
     WARPLINE_ASSIGN_OR_RETURN(sent, CheckOperand("b", request.b(), context.attachments));
   } else if (request.has_weights()) {
-    WARPLINE_ASSIGN_OR_RETURN(b.weights, context.catalog.Find(request.weights()));
+    WARPLINE_ASSIGN_OR_RETURN(b, context.catalog.Use(request.weights()));
   } else {
     return Invalid("b: missing; send an [N, K] tensor in b, or name resident weights");
   }
-  const Matrix& shape = request.has_b() ? static_cast<const Matrix&>(sent) : *b.weights;
+  const Matrix& shape = request.has_b() ? static_cast<const Matrix&>(sent) : *b;
   WARPLINE_ASSIGN_OR_RETURN(const DType operand,
                             CheckProduct(a, request.has_b() ? "b" : "weights", shape));
   WARPLINE_ASSIGN_OR_RETURN(const Matrix c, CheckResult(request, a, operand, shape.rows));
@@ -150,12 +183,31 @@ absl::StatusOr<Work> Gemm(const v1::GemmRequest& request, const OpContext& conte
     WARPLINE_ASSIGN_OR_RETURN(
         b, context.catalog.Reserve(context.connection, {operand, sent.rows, sent.columns},
                                    Arena::End::kHigh));
-    work.jobs.push_back(MakeWriteJob(std::move(sent), b.weights));
+    work.jobs = context.catalog.store().JobsToPlace(*b);
+    work.jobs.push_back(MakeWriteJob(std::move(sent), b));
   }
-  const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c, context.emit);
+  const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c,
+                                             RefusesOverflow(request, c), context.emit);
   work.jobs.push_back(job);
-  work.finish = [job] { return job->TakeLast(); };
+  work.finish = [job](const v1::Timing& timing) {
+    Reply reply = job->TakeLast();
+    *reply.message.mutable_gemm()->mutable_timing() = timing;
+    return reply;
+  };
   return work;
+}
+
+}  // namespace
+
+Operation GemmOperation() {
+  return {.name = "gemm",
+          .kind = v1::RunRequest::kGemm,
+          .plan = PlanGemm,
+          .rpc = "Gemm",
+          .models =
+              {{.name = "gemm", .inputs = {"A", "B"}, .dtype = DType::kF16, .lists_options = false},
+               {.name = "gemm", .inputs = {"A"}, .takes_weights = true, .lists_options = false}},
+          .outputs = {{"C", "c"}}};
 }
 
 }  // namespace warpline::server

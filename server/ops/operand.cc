@@ -9,6 +9,12 @@
 #include "warpline/v1/warpline.pb.h"
 
 namespace warpline::server {
+namespace {
+
+// Slices end in the middle of elements, so f32 values pass through a block that stays in the cache.
+constexpr int64_t kBlock = 4096;
+
+}  // namespace
 
 std::string Dimensions(const Matrix& matrix) { return ShapeText({matrix.rows, matrix.columns}); }
 
@@ -45,8 +51,6 @@ absl::Status Operand::CopyElements(int64_t first, int64_t count, DType as, std::
     CopyBytes(data.Subcord(first * width, count * width), out);
     return absl::OkStatus();
   }
-  // Slices end in the middle of elements, so they pass through a block that stays in the cache.
-  constexpr int64_t kBlock = 4096;
   float block[kBlock];
   for (int64_t done = 0; done < count; done += kBlock) {
     const int64_t size = std::min(kBlock, count - done);
@@ -61,6 +65,32 @@ absl::Status Operand::CopyElements(int64_t first, int64_t count, DType as, std::
                    as == DType::kF16 ? ", whose largest is 65504; scale it down or use bf16" : "");
   }
   return absl::OkStatus();
+}
+
+absl::Status Operand::CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const {
+  WARPLINE_RETURN_IF_ERROR(CopyElements(first * columns, count * columns, as, out));
+  for (int64_t i = 0; as != dtype && i < count; ++i) {
+    if (AllZero(out + i * columns * ElementBytes(as), columns) &&
+        HasNonZero((first + i) * columns, columns)) {
+      return RoundedAway(absl::StrCat(field, ": every value of row ", first_row + first + i), as);
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool Operand::HasNonZero(int64_t first, int64_t count) const {
+  float block[kBlock];
+  for (int64_t done = 0; done < count; done += kBlock) {
+    const int64_t size = std::min(kBlock, count - done);
+    CopyBytes(data.Subcord((first + done) * sizeof(float), size * sizeof(float)), block);
+    if (std::any_of(block, block + size, [](float value) { return value != 0; })) return true;
+  }
+  return false;
+}
+
+bool AllZero(const std::byte* halves, int64_t count) {
+  const auto* values = reinterpret_cast<const uint16_t*>(halves);
+  return std::all_of(values, values + count, [](uint16_t bits) { return (bits & 0x7fff) == 0; });
 }
 
 absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,

@@ -10,7 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "proto/codec.h"
-#include "server/store/weight_store.h"
+#include "server/base/errors.h"
+#include "server/engine/job.h"
+#include "server/store/weights.h"
 
 namespace warpline::v1 {
 class Tensor;
@@ -22,11 +24,6 @@ namespace warpline::server {
 inline constexpr int64_t kMaxDimension = int64_t{1} << 20;
 
 inline constexpr DType kFloatTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 // "[8, 4096]".
 std::string Dimensions(const Matrix& matrix);
@@ -47,10 +44,15 @@ struct Operand : Matrix {
   // Copies elements of `data` to `out`. `as` is `dtype`, or the half type to round f32 to, which
   // fails for a finite value that does not fit.
   absl::Status CopyElements(int64_t first, int64_t count, DType as, std::byte* out) const;
-  absl::Status CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const {
-    return CopyElements(first * columns, count * columns, as, out);
-  }
+  // The same for whole rows. Rounding one to nothing but zeros is an error too.
+  absl::Status CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const;
+
+  // Whether any of these f32 elements is not zero.
+  bool HasNonZero(int64_t first, int64_t count) const;
 };
+
+// Whether `count` 16-bit floats are all zero, of either sign.
+bool AllZero(const std::byte* halves, int64_t count);
 
 absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,
                                      const Attachments& attachments,
@@ -59,9 +61,11 @@ absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& 
 // The half type in which `a` times the transpose of `b` is computed, if they can be multiplied.
 absl::StatusOr<DType> CheckProduct(const Operand& a, absl::string_view b_field, const Matrix& b);
 
-// Whether `rows` are the first thing that their call sent. `weights` may be null.
-inline bool StartsCall(const Operand& rows, const Weights* weights) {
-  return rows.first_row == 0 && (weights == nullptr || !weights->one_off);
+// Rows that are not the first thing that their call sent are in the background. `weights` may be
+// null.
+inline Priority PriorityOf(const Operand& rows, const Weights* weights) {
+  const bool starts_call = rows.first_row == 0 && (weights == nullptr || !weights->one_off);
+  return starts_call ? Priority::kInteractive : Priority::kBackground;
 }
 
 }  // namespace warpline::server

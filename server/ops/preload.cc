@@ -4,7 +4,7 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
-#include "server/ops/upload.h"
+#include "server/ops/weights_messages.h"
 #include "tensor/file/tensor_file.h"
 #include "tensor/status_macros.h"
 
@@ -13,12 +13,15 @@ namespace {
 
 constexpr int64_t kReadBytes = int64_t{8} << 20;
 
-absl::Status RunAndWait(Engine& engine, std::shared_ptr<Job> job) {
-  const auto outcome = std::make_shared<std::promise<absl::Status>>();
-  engine.Submit(
-      std::move(job), Clock::time_point::max(),
-      [outcome](absl::Status status, const Timing&) { outcome->set_value(std::move(status)); });
-  return outcome->get_future().get();
+absl::Status RunAndWait(Engine& engine, const Jobs& jobs) {
+  for (const auto& job : jobs) {
+    const auto outcome = std::make_shared<std::promise<absl::Status>>();
+    engine.Submit(job, Clock::time_point::max(), [outcome](absl::Status status, const Timing&) {
+      outcome->set_value(std::move(status));
+    });
+    WARPLINE_RETURN_IF_ERROR(outcome->get_future().get());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -37,7 +40,8 @@ absl::StatusOr<StoredWeights> Preload(const std::string& name, const std::string
   for (const int64_t size : tensor->shape()) header.add_shape(size);
   WARPLINE_ASSIGN_OR_RETURN(const UploadShape shape, CheckHeader(header));
   WARPLINE_ASSIGN_OR_RETURN(auto weights, store.Reserve(shape.stored, Arena::End::kLow));
-  Upload upload(store, shape, Room{std::move(weights)});
+  Upload upload(store, shape, std::move(weights));
+  WARPLINE_RETURN_IF_ERROR(RunAndWait(engine, upload.Start()));
 
   const Matrix& sent = shape.sent;
   const int64_t step = kReadBytes / std::max<int64_t>(sent.row_bytes(), 1);
@@ -46,9 +50,9 @@ absl::StatusOr<StoredWeights> Preload(const std::string& name, const std::string
     std::string bytes(rows * sent.row_bytes(), '\0');
     WARPLINE_RETURN_IF_ERROR(tensor->ReadRows(first, rows, sent.dtype, bytes.data()));
     WARPLINE_ASSIGN_OR_RETURN(const auto jobs, upload.Append(absl::Cord(std::move(bytes))));
-    for (const auto& job : jobs) WARPLINE_RETURN_IF_ERROR(RunAndWait(engine, job));
+    WARPLINE_RETURN_IF_ERROR(RunAndWait(engine, jobs));
   }
-  return upload.Publish(name);
+  return upload.Publish({name, /*preloaded=*/true});
 }
 
 }  // namespace warpline::server

@@ -58,9 +58,13 @@ class WriteJob : public Job {
     if (hash_ != nullptr) hash_->Add(buffers.input.host, bytes);
     std::vector<Command> copies;
     if (target_ == nullptr || !piece.status.ok()) return copies;
-    for (std::byte* start : target_->data) {
-      copies.emplace_back(Copy{buffers.input.host,
-                               start + (part_.first_element + piece.first) * kHalfBytes, bytes});
+    if (part_.dtype != stored_) {
+      const bool kept = !AllZero(buffers.input.host, piece.rows);
+      if (kept || part_.HasNonZero(piece.first, piece.rows)) target_->NoteRounded(kept);
+    }
+    const int64_t offset = (part_.first_element + piece.first) * kHalfBytes;
+    for (int device = 0; device < target_->devices(); ++device) {
+      copies.emplace_back(Copy{buffers.input.host, target_->data(device) + offset, bytes});
     }
     return copies;
   }
@@ -76,86 +80,33 @@ class WriteJob : public Job {
 
 }  // namespace
 
-absl::StatusOr<UploadShape> CheckHeader(const v1::TensorHeader& header) {
-  WARPLINE_ASSIGN_OR_RETURN(const DType sent, CheckDType("header", header.dtype(), kFloatTypes));
-  WARPLINE_ASSIGN_OR_RETURN(const Matrix matrix, CheckMatrix("header", sent, header.shape()));
-  std::vector<DType> choices = {sent};
-  if (sent == DType::kF32) choices = {DType::kF16, DType::kBF16};
-  DType stored = choices.front();
-  if (header.store_as() != v1::D_TYPE_UNSPECIFIED) {
-    WARPLINE_ASSIGN_OR_RETURN(stored, CheckDType("header.store_as", header.store_as(), choices));
-  }
-  return UploadShape{matrix, {stored, matrix.rows, matrix.columns}};
-}
-
-void Describe(const std::string& id, const Matrix& matrix, v1::TensorInfo& info) {
-  info.set_id(id);
-  info.set_dtype(static_cast<v1::DType>(matrix.dtype));
-  info.add_shape(matrix.rows);
-  info.add_shape(matrix.columns);
-}
-
-void Describe(const StoredWeights& stored, v1::TensorInfo& info) {
-  Describe(stored.id, *stored.weights, info);
-  for (const std::string& name : stored.names) info.add_names(name);
-}
-
 std::shared_ptr<Job> MakeWriteJob(Operand part, std::shared_ptr<const Weights> target) {
   const DType stored = target->dtype;
   return std::make_shared<WriteJob>(std::move(part), stored, std::move(target), nullptr);
 }
 
-absl::StatusOr<Work> WriteTemporary(const v1::WriteTemporary& request, const OpContext& context) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto temporary, context.catalog.FindTemporary(request.id()));
-  WARPLINE_RETURN_IF_ERROR(context.admit(0));
-  const absl::Cord data = context.attachments.Get(request.data());
-  const int64_t offset = request.offset();
-  const auto bytes = static_cast<int64_t>(data.size());
-  WARPLINE_RETURN_IF_ERROR(temporary->Claim(offset, bytes));
-  // Settles the claim when the request is over, however it ends.
-  const std::shared_ptr<bool> written(new bool(false), [=](const bool* outcome) {
-    temporary->Settle(offset, bytes, *outcome);
-    delete outcome;
-  });
-  const Matrix& sent = temporary->sent();
-  const Operand part{sent, "data", data, offset / ElementBytes(sent.dtype)};
-  return Work{{MakeWriteJob(part, temporary->weights())}, [written] {
-                *written = true;
-                return Reply{};
-              }};
-}
-
-absl::StatusOr<std::unique_ptr<Upload>> Upload::Begin(const v1::TensorHeader& header,
-                                                      const OpContext& context) {
-  WARPLINE_ASSIGN_OR_RETURN(const UploadShape shape, CheckHeader(header));
-  WeightStore& store = context.catalog.store();
-  absl::StatusOr<Room> room =
-      context.catalog.Reserve(context.connection, shape.stored, Arena::End::kLow);
-  // Repeating an upload must succeed even when the first one filled the store.
-  const auto alike = [&](const StoredWeights& other) { return *other.weights == shape.stored; };
-  if (!room.ok() && std::ranges::none_of(store.List(), alike)) return room.status();
-  return std::make_unique<Upload>(store, shape, std::move(room));
-}
-
-Upload::Upload(WeightStore& store, const UploadShape& shape, absl::StatusOr<Room> room)
+Upload::Upload(WeightStore& store, const UploadShape& shape,
+               absl::StatusOr<std::shared_ptr<Weights>> room)
     : store_(store),
       shape_(shape),
       room_(std::move(room)),
       hash_(std::make_shared<ContentHash>(shape.stored)) {}
 
-absl::StatusOr<std::vector<std::shared_ptr<Job>>> Upload::Append(absl::Cord bytes) {
+Jobs Upload::Start() { return room_.ok() ? store_.JobsToPlace(**room_) : Jobs(); }
+
+absl::StatusOr<Jobs> Upload::Append(absl::Cord bytes) {
   received_ += static_cast<int64_t>(bytes.size());
   if (received_ > shape_.sent.bytes()) return CheckComplete();
   pending_.Append(std::move(bytes));
   const int64_t width = ElementBytes(shape_.sent.dtype);
-  std::vector<std::shared_ptr<Job>> jobs;
+  Jobs jobs;
   while (static_cast<int64_t>(pending_.size()) >= width) {
     const auto left = static_cast<int64_t>(pending_.size());
     const int64_t size = std::min(left / width, kHashedElements) * width;
     Operand part{shape_.sent, "data", pending_.Subcord(0, size), (received_ - left) / width};
     pending_.RemovePrefix(size);
     jobs.push_back(std::make_shared<WriteJob>(std::move(part), shape_.stored.dtype,
-                                              room_.ok() ? room_->weights : nullptr, hash_));
+                                              room_.value_or(nullptr), hash_));
   }
   return jobs;
 }
@@ -166,11 +117,9 @@ absl::Status Upload::CheckComplete() const {
                  " needs ", shape_.sent.bytes(), " bytes, got ", received_);
 }
 
-absl::StatusOr<StoredWeights> Upload::Publish(const std::string& name) {
-  const std::string id = hash_->Id();
-  std::shared_ptr<const Weights> weights = room_.ok() ? room_->weights : store_.Find(id);
-  if (weights == nullptr) return room_.status();
-  return store_.Publish(id, std::move(weights), name);
+absl::StatusOr<StoredWeights> Upload::Publish(const WeightStore::Naming& naming) {
+  if (room_.ok()) WARPLINE_RETURN_IF_ERROR((*room_)->CheckNotRoundedAway("data"));
+  return store_.Publish(hash_->Id(), room_, naming);
 }
 
 }  // namespace warpline::server

@@ -7,26 +7,34 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
-#include "server/backend/backend.h"
+#include "server/base/claim.h"
+#include "server/base/clock.h"
+#include "server/engine/budget.h"
 
 namespace warpline::server {
 
 // What the handlers know of one gRPC call. Whatever its method's kind, a call is a stream of raw
 // messages in each direction.
 //
-// Everything that happens to a call runs as a task, one task at a time, on whichever thread posts
-// while none is running. So a handler needs no lock, and a reply costs no hand-off between
-// threads. All methods but Post are for those tasks alone.
+// Everything that happens to a call runs as a task, one task at a time, so a handler needs no lock.
+// All methods but Post are for those tasks alone.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // Memory that counts against the call's window until the last copy goes, inside a task.
-  using Hold = std::shared_ptr<const void>;
+  using Hold = Claim<Call>;
 
   struct Info {
     std::string connection;
     std::string request_id;   // The caller's, or one of ours.
     std::string traceparent;  // The caller's.
     Clock::time_point deadline;
+  };
+
+  struct Tick {
+    Clock::time_point now;
+    bool reading = false;           // Whether the server is ready for the call's next message.
+    bool message_arriving = false;  // Whether a large one is making progress on this connection.
+    bool host_sending = false;      // The same, for any connection from the caller's machine.
   };
 
   class Handler {
@@ -41,19 +49,22 @@ class Call : public std::enable_shared_from_this<Call> {
     // The call is over, and nothing more can be sent. When it is cut short, the end of input may
     // come first.
     virtual void OnClosed(bool cut_short) = 0;
-    // The server is stopping.
-    virtual void OnDrain() = 0;
-    // Now and then, for timeouts. Unless it is `reading`, the caller is not to blame for silence.
-    virtual void OnTick(Clock::time_point now, bool reading) = 0;
+    // The call should take no more requests, and end with `reason` once it has answered the rest.
+    virtual void OnDrain(const absl::Status& reason) = 0;
+    // Now and then, for timeouts.
+    virtual void OnTick(const Tick& tick) = 0;
   };
 
   virtual ~Call() = default;
 
   virtual const Info& info() const = 0;
+
+  // If no task is running, this thread runs `task` at once, so a reply costs no hand-off between
+  // threads. It never runs another's task.
   virtual void Post(std::function<void()> task) = 0;
 
   // `also` is kept as long as the hold.
-  virtual Hold Charge(int64_t bytes, std::shared_ptr<const void> also) = 0;
+  virtual Hold Charge(int64_t bytes, Budget::Lease also) = 0;
 
   // Sends the initial metadata at once. Only before the first Send.
   virtual void Greet(const std::string& key, const std::string& value) = 0;

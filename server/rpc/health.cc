@@ -4,6 +4,7 @@
 
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "proto/codec.h"
+#include "server/base/errors.h"
 #include "server/base/quote.h"
 
 namespace warpline::server {
@@ -35,8 +36,8 @@ class HealthCheck : public Call::Handler {
     }
     Report();
     if (!watch_) return call_.Finish(absl::OkStatus());
-    not_idle_ = call_.Charge(1, nullptr);
-    if (services_.draining) OnDrain();
+    not_idle_ = call_.Charge(1, {});
+    if (services_.draining) OnDrain(Stopping());
   }
 
   void OnEndOfInput() override {
@@ -44,12 +45,12 @@ class HealthCheck : public Call::Handler {
       call_.Finish(absl::InvalidArgumentError("the call ended without a request message"));
   }
 
-  void OnClosed(bool /*cut_short*/) override { not_idle_ = nullptr; }
-  void OnTick(Clock::time_point /*now*/, bool /*reading*/) override { Report(); }
+  void OnClosed(bool /*cut_short*/) override { not_idle_ = {}; }
+  void OnTick(const Call::Tick& /*tick*/) override { Report(); }
 
-  void OnDrain() override {
+  void OnDrain(const absl::Status& reason) override {
     Report();
-    call_.Finish(absl::UnavailableError("the server is stopping; try again"));
+    call_.Finish(reason);
   }
 
  private:
@@ -60,7 +61,7 @@ class HealthCheck : public Call::Handler {
     if (!*known_) response.set_status(Response::SERVICE_UNKNOWN);
     if (response.status() == reported_) return;
     reported_ = response.status();
-    call_.Send(Encode(response), nullptr);
+    call_.Send(Encode(response), {});
   }
 
   const Services& services_;

@@ -2,12 +2,11 @@
 #define WARPLINE_SERVER_RPC_LIMITS_H_
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 
-namespace warpline::server {
+#include "server/base/clock.h"
 
-using Seconds = std::chrono::duration<double>;
+namespace warpline::server {
 
 // Each member is the flag of the same name. docs/operations.md explains them.
 struct Limits {
@@ -26,10 +25,6 @@ struct Limits {
     return std::min(int64_t{64} << 20, max_admitted_bytes / 4);
   }
 };
-
-// What a request counts for beyond its tensors: its bookkeeping, and the rest of the read buffer
-// that its slices keep alive.
-inline constexpr int64_t kRequestOverheadBytes = int64_t{16} << 10;
 
 }  // namespace warpline::server
 

@@ -13,7 +13,8 @@ namespace warpline::server {
 struct Request {
   v1::RunRequest message;
   Attachments attachments;
-  std::string label;    // What the caller knows it by, for the log.
+  std::string label;  // What the caller knows it by, for the log.
+  int64_t wire_bytes = 0;
   absl::Status status;  // Set to fail this request alone.
 };
 
@@ -37,14 +38,16 @@ class Protocol {
   virtual void Answer(Reply reply, Call::Hold hold, Call& call) = 0;
 };
 
+Reply ErrorReply(const absl::Status& status);
 // The reply's error, or OK.
-inline absl::Status StatusOf(const Reply& reply) {
-  const v1::Error& error = reply.message.error();
-  return {static_cast<absl::StatusCode>(error.code()), error.message()};
-}
+absl::Status StatusOf(const Reply& reply);
+
+// The fields of RunRequest and RunResponse that an operation with an RPC or models uses.
+const google::protobuf::FieldDescriptor& RequestField(const Operation& operation);
+const google::protobuf::FieldDescriptor& ResponseField(const Operation& operation);
 
 // Each is null for a method that is not its own.
-std::unique_ptr<Protocol> NativeProtocol(const std::string& method);
+std::unique_ptr<Protocol> NativeProtocol(absl::string_view method);
 std::unique_ptr<Protocol> InferenceProtocol(const std::string& method, const WeightStore& store);
 
 }  // namespace warpline::server

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "server/engine/budget.h"
 #include "server/engine/engine.h"
@@ -15,11 +16,21 @@
 
 namespace warpline::server {
 
+// What the metrics and the log call the requests that are not in the table of operations.
+inline constexpr char kList[] = "list";
+inline constexpr char kDelete[] = "delete";
+inline constexpr char kInfo[] = "info";
+inline constexpr char kOther[] = "other";
+
+// Those, and the names in the table.
+std::vector<Metrics::OperationLabel> OperationLabels();
+
 // How a request ended.
 struct Outcome {
-  Operation operation = Operation::kOther;
+  const char* operation = kOther;
   absl::Status status;
-  std::string tag;  // Tells the requests of one call apart.
+  std::string tag;      // Tells the requests of one call apart.
+  std::string weights;  // What it uploaded, held or deleted.
   std::optional<Timing> timing;
   Clock::duration total{};
 };
@@ -38,8 +49,8 @@ struct Services {
   std::atomic<bool> ready = true;
   std::atomic<bool> draining = false;
 
-  // Counts and logs a request.
-  void Record(const Call::Info& call, const Outcome& outcome) const;
+  // Counts and logs a request. Failures and changes to the store are logged at the default level.
+  void Record(const Call::Info& call, const Outcome& outcome, bool changed_store = false) const;
 };
 
 }  // namespace warpline::server

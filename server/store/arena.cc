@@ -1,47 +1,85 @@
 #include "server/store/arena.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "server/backend/backend.h"
 
 namespace warpline::server {
 
-Arena::Arena(int64_t bytes) : gaps_{{0, bytes / kGranule * kGranule}} {}
+Arena::Arena(int64_t bytes) : capacity_(bytes / kGranule * kGranule) {}
 
 int64_t Arena::Footprint(int64_t bytes) { return AlignUp(std::max<int64_t>(bytes, 1), kGranule); }
 
-std::optional<int64_t> Arena::Allocate(int64_t bytes, End end) {
+std::unique_ptr<Arena::Range> Arena::Allocate(int64_t bytes, End end) {
   const int64_t size = Footprint(bytes);
   const Lock lock(mutex_);
-  auto chosen = gaps_.end();
-  for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
-    if (gap->second - gap->first < size) continue;
-    chosen = gap;
-    if (end == End::kLow) break;
-  }
-  if (chosen == gaps_.end()) return std::nullopt;
-  const auto [start, limit] = *chosen;
-  gaps_.erase(chosen);
-  const int64_t offset = end == End::kLow ? start : limit - size;
-  if (start < offset) gaps_[start] = offset;
-  if (offset + size < limit) gaps_[offset + size] = limit;
+  if (used_ + size > capacity_) return nullptr;
   used_ += size;
-  return offset;
+  std::unique_ptr<Range> range(new Range(*this, size));
+  if (const std::optional<int64_t> offset = FindGap(size, end)) {
+    Place(*range, *offset);
+  } else {
+    unplaced_.push_back(range.get());
+  }
+  return range;
 }
 
-void Arena::Free(int64_t offset, int64_t bytes) {
+std::vector<Arena::Move> Arena::Compact() {
   const Lock lock(mutex_);
-  used_ -= Footprint(bytes);
-  int64_t limit = offset + Footprint(bytes);
-  if (const auto after = gaps_.extract(limit)) limit = after.mapped();
-  const auto next = gaps_.lower_bound(offset);
-  if (next != gaps_.begin() && std::prev(next)->second == offset) offset = std::prev(next)->first;
-  gaps_[offset] = limit;
+  int64_t needed = 0;
+  for (const Range* range : unplaced_) needed += range->bytes_;
+  // Slides ranges down, lowest first, until the gap behind them is large enough.
+  std::vector<Move> moves;
+  int64_t gap = 0;
+  for (auto next = placed_.begin(); next != placed_.end() && next->first - gap < needed;) {
+    Range& range = *next->second;
+    next = placed_.erase(next);
+    if (range.offset_ != gap) moves.push_back({range.offset_, gap, range.bytes_});
+    Place(range, gap);
+    gap += range.bytes_;
+  }
+  for (Range* range : std::exchange(unplaced_, {})) {
+    Place(*range, gap);
+    gap += range->bytes_;
+  }
+  return moves;
 }
 
 int64_t Arena::used() const {
   const Lock lock(mutex_);
   return used_;
+}
+
+std::optional<int64_t> Arena::FindGap(int64_t bytes, End end) const {
+  if (end == End::kLow) {
+    int64_t start = 0;
+    for (auto it = placed_.begin(); it != placed_.end() && it->first - start < bytes; ++it) {
+      start = it->first + it->second->bytes_;
+    }
+    return start + bytes <= capacity_ ? std::optional(start) : std::nullopt;
+  }
+  int64_t limit = capacity_;
+  for (auto it = placed_.rbegin();
+       it != placed_.rend() && limit - (it->first + it->second->bytes_) < bytes; ++it) {
+    limit = it->first;
+  }
+  return limit >= bytes ? std::optional(limit - bytes) : std::nullopt;
+}
+
+void Arena::Place(Range& range, int64_t offset) {
+  range.offset_ = offset;
+  placed_[offset] = &range;
+}
+
+void Arena::Free(Range& range) {
+  const Lock lock(mutex_);
+  used_ -= range.bytes_;
+  if (range.placed()) {
+    placed_.erase(range.offset_);
+  } else {
+    std::erase(unplaced_, &range);
+  }
 }
 
 }  // namespace warpline::server

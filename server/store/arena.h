@@ -1,15 +1,19 @@
 #ifndef WARPLINE_SERVER_STORE_ARENA_H_
 #define WARPLINE_SERVER_STORE_ARENA_H_
 
+#include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "server/base/mutex.h"
 
 namespace warpline::server {
 
-// Hands out ranges of a fixed span of offsets. Thread-safe.
+// Hands out ranges of a fixed span of offsets. Whatever fits in the free bytes is granted: when
+// those are scattered, Compact moves other ranges to join them. Thread-safe. Outlives its ranges.
 class Arena {
  public:
   // Ranges are whole granules, which aligns them and bounds how many there can be.
@@ -19,19 +23,57 @@ class Arena {
   // no holes among the rest.
   enum class End { kLow, kHigh };
 
+  // Free again once destroyed.
+  class Range {
+   public:
+    ~Range() { arena_.Free(*this); }
+
+    // False until the next Compact, if no gap was large enough.
+    bool placed() const { return offset_ >= 0; }
+    // Only Compact changes it.
+    int64_t offset() const { return offset_; }
+    int64_t bytes() const { return bytes_; }
+
+   private:
+    friend class Arena;
+    Range(Arena& arena, int64_t bytes) : arena_(arena), bytes_(bytes) {}
+
+    Arena& arena_;
+    const int64_t bytes_;
+    std::atomic<int64_t> offset_ = -1;
+  };
+
+  // Always downwards. The two ranges may overlap.
+  struct Move {
+    int64_t from;
+    int64_t to;
+    int64_t bytes;
+  };
+
   explicit Arena(int64_t bytes);
 
   // What a range of `bytes` takes up.
   static int64_t Footprint(int64_t bytes);
 
-  std::optional<int64_t> Allocate(int64_t bytes, End end);
-  void Free(int64_t offset, int64_t bytes);
+  // Null when too few bytes are free.
+  std::unique_ptr<Range> Allocate(int64_t bytes, End end);
+
+  // Places every range that is not placed yet. The caller makes the returned moves, in order,
+  // before anything else touches the memory.
+  std::vector<Move> Compact();
 
   int64_t used() const;
 
  private:
+  std::optional<int64_t> FindGap(int64_t bytes, End end) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Place(Range& range, int64_t offset) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Free(Range& range);
+
+  const int64_t capacity_;
   mutable Mutex mutex_;
-  std::map<int64_t, int64_t> gaps_ ABSL_GUARDED_BY(mutex_);  // Start to end; never adjacent.
+  std::map<int64_t, Range*> placed_ ABSL_GUARDED_BY(mutex_);  // By offset.
+  std::vector<Range*> unplaced_ ABSL_GUARDED_BY(mutex_);
   int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -67,7 +67,11 @@ BAD_OPTIONS = [
     ({"logprobs": 33}, "logprobs: 33"),
     ({"logprobs": -1}, "logprobs: -1"),
     ({"prompt_tokens": [{"tokens": [40]}]}, "prompt_tokens: token 40 is outside the vocabulary"),
-    ({"output_tokens": [{"tokens": [-1]}]}, "output_tokens: token -1"),
+    ({"logit_bias": [{"tokens": [-1], "values": [1]}]}, "logit_bias: token -1"),
+    ({"allowed_ids": [{"tokens": [40]}]}, "allowed_ids: token 40 is outside the vocabulary"),
+    ({"allowed_ids": [{"tokens": [1], "all": True}]}, "allowed_ids: has both"),
+    ({"allowed_ids": [{}], "allowed_tokens": tensor(np.ones((1, 2), np.int32))}, "not both"),
+    ({"allowed_tokens": tensor(np.ones((1, 1), np.int32))}, "padding beyond its tokenizer's"),
     ({"logit_bias": [{"tokens": [1, 2], "values": [1]}]}, "2 tokens but 1 values"),
     ({"logit_bias": [{"tokens": [1], "values": [INF]}]}, "logit_bias: inf"),
     ({"logit_bias": [{"tokens": [1], "values": [NAN]}]}, "logit_bias: nan"),
@@ -88,6 +92,7 @@ def test_options_for_logits_are_refused_with_probabilities(stub):
     options = {name: [1] for name in ("temperature", "repetition_penalty")}
     options |= {name: [0] for name in ("frequency_penalty", "presence_penalty")}
     options |= {name: [{}] for name in ("logit_bias", "prompt_tokens", "output_tokens")}
+    options["allowed_ids"] = [{}]
     options["allowed_tokens"] = tensor(np.ones((1, 2), np.int32))
     for name, value in options.items():
         with fails(Code.INVALID_ARGUMENT, f"{name}: applies to logits, but the input is probs"):

@@ -60,6 +60,30 @@ TEST(BatchQueue, BulkJobsGetFewLanesDuringASmallCallAndBrieflyAfterIt) {
   }
 }
 
+TEST(BatchQueue, MuchWorkMakesAJobBulkHoweverFewItsBytes) {
+  for (const int64_t rows : {10, 11}) {
+    BatchQueue queue({.bulk_work = 100});
+    queue.Push(std::make_shared<FakeJob>(BatchKey{}, rows, RowCost{.work = 10}));
+    EXPECT_EQ(Pop(queue).value().bulk, rows == 11);
+  }
+}
+
+TEST(BatchQueue, AnExclusiveJobRunsNextAndAlone) {
+  BatchQueue queue({.lanes = 4});
+  queue.Push(SmallJob());
+  const Batch running = Pop(queue).value();
+  const auto waiting = SmallJob();
+  queue.Push(waiting);
+  queue.Push(std::make_shared<FakeJob>(BatchKey{"alone"}, 1, RowCost{}, Priority::kExclusive));
+  EXPECT_FALSE(Pop(queue));
+  queue.Release(running);
+  const Batch alone = Pop(queue).value();
+  EXPECT_TRUE(alone.exclusive);
+  EXPECT_FALSE(Pop(queue));
+  queue.Release(alone);
+  EXPECT_EQ(Pop(queue).value().pieces.front().job, waiting);
+}
+
 TEST(BatchQueue, ALaunchIsBoundedInWorkButTakesAtLeastARow) {
   for (const auto& [work, rows] : {std::pair{30, 3}, {500, 1}}) {
     BatchQueue queue({.launch_work = 100});

@@ -7,6 +7,7 @@
 #include <random>
 #include <thread>
 
+#include "server/base/errors.h"
 #include "tests/engine/fakes.h"
 
 namespace warpline::server {
@@ -175,7 +176,7 @@ TEST_F(EngineTest, RunningOutOfMemoryFailsOnlyThatLaunch) {
   Start(1, 1);
   valve_.Open(absl::ResourceExhaustedError("out of memory"));
   EXPECT_EQ(Submit(SmallJob()).get().status,
-            absl::ResourceExhaustedError("out of memory; try again"));
+            Retryable(absl::ResourceExhaustedError("out of memory")));
   valve_.Open();
   EXPECT_TRUE(Submit(SmallJob()).get().status.ok());
 }

@@ -66,8 +66,9 @@ class FakeStream : public Stream {
 
 class FakeJob : public Job {
  public:
-  FakeJob(const BatchKey& key, int64_t rows, const RowCost& bytes, bool starts_call = false)
-      : Job(key, rows, bytes, starts_call), visits(rows) {}
+  FakeJob(const BatchKey& key, int64_t rows, const RowCost& bytes,
+          Priority priority = Priority::kBackground)
+      : Job(key, rows, bytes, priority), visits(rows) {}
 
   std::vector<Command> Stage(Batch& /*batch*/, const Buffers& /*buffers*/) override { return {}; }
 
@@ -90,13 +91,13 @@ class FakeJob : public Job {
 
 inline std::shared_ptr<FakeJob> SmallJob(const void* weights = nullptr, int64_t rows = 1) {
   return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = 8192},
-                                   /*starts_call=*/true);
+                                   Priority::kInteractive);
 }
 
 // One row fills a launch.
 inline std::shared_ptr<FakeJob> BulkJob(int64_t rows, const void* weights = nullptr) {
   return std::make_shared<FakeJob>(BatchKey{"fake", weights}, rows, RowCost{.input = kLaunchBytes},
-                                   /*starts_call=*/true);
+                                   Priority::kInteractive);
 }
 
 }  // namespace warpline::server

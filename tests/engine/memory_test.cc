@@ -1,46 +1,64 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <random>
+#include <span>
 
-#include "absl/strings/match.h"
+#include "server/base/errors.h"
 #include "server/engine/budget.h"
 #include "server/store/arena.h"
 
 namespace warpline::server {
 namespace {
 
-TEST(Arena, AgreesWithABitmapOverRandomUse) {
+// Each granule of a model memory holds the number of the range that wrote it.
+TEST(Arena, GrantsWhateverFitsAndKeepsEveryRangesContentThroughCompaction) {
   constexpr int64_t kGranules = 64;
-  Arena arena(kGranules * Arena::kGranule);
-  std::vector<bool> taken(kGranules);
-  std::vector<std::pair<int64_t, int64_t>> live;
+  constexpr int64_t kGranule = Arena::kGranule;
+  Arena arena(kGranules * kGranule);
+  std::vector<int> memory(kGranules, -1);
+  std::map<int, std::unique_ptr<Arena::Range>> live;
   std::mt19937 random(1);
+  const auto granules_of = [&](const Arena::Range& range) {
+    return std::span(memory).subspan(range.offset() / kGranule, range.bytes() / kGranule);
+  };
+  int compactions = 0;
   for (int step = 0; step < 5000; ++step) {
-    if (!live.empty() && random() % 2 == 0) {
-      std::swap(live[random() % live.size()], live.back());
-      const auto [offset, bytes] = live.back();
-      live.pop_back();
-      arena.Free(offset, bytes);
-      std::fill_n(taken.begin() + offset / Arena::kGranule,
-                  Arena::Footprint(bytes) / Arena::kGranule, false);
+    if (!live.empty() && random() % 3 == 0) {
+      const auto gone = std::next(live.begin(), random() % live.size());
+      std::ranges::fill(granules_of(*gone->second), -1);
+      live.erase(gone);
       continue;
     }
-    const int64_t bytes = random() % (12 * Arena::kGranule);
-    const int64_t count = Arena::Footprint(bytes) / Arena::kGranule;
+    const int64_t bytes = random() % (12 * kGranule);
+    const int64_t count = Arena::Footprint(bytes) / kGranule;
     const bool low = random() % 2 == 0;
-    const auto first = std::search_n(taken.begin(), taken.end(), count, false);
-    const auto last = std::search_n(taken.rbegin(), taken.rend(), count, false);
-    const std::optional<int64_t> offset =
-        arena.Allocate(bytes, low ? Arena::End::kLow : Arena::End::kHigh);
-    ASSERT_EQ(offset.has_value(), first != taken.end());
-    if (!offset) continue;
-    const int64_t granule = low ? first - taken.begin() : taken.rend() - last - count;
-    ASSERT_EQ(*offset, granule * Arena::kGranule);
-    std::fill_n(taken.begin() + granule, count, true);
-    live.emplace_back(*offset, bytes);
-    ASSERT_EQ(arena.used(), std::count(taken.begin(), taken.end(), true) * Arena::kGranule);
+    const auto first = std::search_n(memory.begin(), memory.end(), count, -1);
+    const auto last = std::search_n(memory.rbegin(), memory.rend(), count, -1);
+    auto range = arena.Allocate(bytes, low ? Arena::End::kLow : Arena::End::kHigh);
+    ASSERT_EQ(range != nullptr, std::ranges::count(memory, -1) >= count);
+    if (range == nullptr) continue;
+    ASSERT_EQ(range->placed(), first != memory.end());
+    if (range->placed()) {
+      ASSERT_EQ(range->offset() / kGranule,
+                low ? first - memory.begin() : memory.rend() - last - count);
+    }
+    compactions += range->placed() ? 0 : 1;
+    for (const Arena::Move& move : arena.Compact()) {
+      for (int64_t i = 0; i < move.bytes / kGranule; ++i) {
+        memory[move.to / kGranule + i] = std::exchange(memory[move.from / kGranule + i], -1);
+      }
+    }
+    ASSERT_EQ(std::ranges::count(granules_of(*range), -1), count);
+    std::ranges::fill(granules_of(*range), step);
+    live[step] = std::move(range);
+    for (const auto& [number, one] : live) {
+      ASSERT_EQ(std::ranges::count(granules_of(*one), number), one->bytes() / kGranule);
+    }
+    ASSERT_EQ(arena.used(), (kGranules - std::ranges::count(memory, -1)) * kGranule);
   }
+  EXPECT_GT(compactions, 100);
 }
 
 TEST(Budget, GreedyConnectionsAlwaysLeaveRoomForANewcomer) {
@@ -50,7 +68,7 @@ TEST(Budget, GreedyConnectionsAlwaysLeaveRoomForANewcomer) {
     absl::StatusOr<Budget::Lease> lease;
     while ((lease = budget.Take(connection, 10)).ok()) leases.push_back(*lease);
     EXPECT_EQ(budget.used(), used);
-    EXPECT_TRUE(absl::EndsWith(lease.status().message(), "try again"));
+    EXPECT_TRUE(IsRetryable(lease.status()));
   }
   leases.clear();
   EXPECT_EQ(budget.used(), 0);

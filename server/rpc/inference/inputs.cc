@@ -4,44 +4,30 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
+#include "server/base/errors.h"
 #include "server/base/quote.h"
-#include "server/ops/operand.h"
-#include "tensor/shape.h"
+#include "server/rpc/inference/options.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
 namespace {
 
-using google::protobuf::FieldDescriptor;
-using InputTensor = inference::ModelInferRequest::InferInputTensor;
-
-struct Input {
-  const InputTensor* tensor = nullptr;
-  absl::Cord data;
-};
+using Infer = inference::ModelInferRequest;
 using Inputs = std::map<std::string, Input>;
 
-// Holds every value of every datatype exactly.
-using Number = long double;
+// Triton's own hints about scheduling and encoding. None of them could change a result.
+constexpr std::string_view kHints[] = {
+    "priority",    "sequence_id",      "sequence_start",     "sequence_end",
+    "binary_data", "binary_data_size", "binary_data_output", "triton_enable_empty_final_response"};
 
-template <typename T>
-absl::Cord AsBytes(const google::protobuf::RepeatedField<T>& values) {
-  return absl::Cord({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
+bool IsHint(const std::string& name) { return std::ranges::count(kHints, name) > 0; }
+
+std::string InputNames(const Model& model) {
+  return absl::StrJoin(model.Inputs(), ", ",
+                       [](std::string* out, const TensorSpec& spec) { *out += spec.name; });
 }
 
-absl::Cord TypedBytes(const InputTensor& tensor) {
-  const std::string& type = tensor.datatype();
-  const inference::InferTensorContents& contents = tensor.contents();
-  if (type == "FP32") return AsBytes(contents.fp32_contents());
-  if (type == "FP64") return AsBytes(contents.fp64_contents());
-  if (type == "INT32") return AsBytes(contents.int_contents());
-  if (type == "INT64") return AsBytes(contents.int64_contents());
-  if (type == "UINT32") return AsBytes(contents.uint_contents());
-  if (type == "UINT64") return AsBytes(contents.uint64_contents());
-  return type == "BOOL" ? AsBytes(contents.bool_contents()) : absl::Cord();
-}
-
-absl::StatusOr<Inputs> CollectInputs(const Model& model, const inference::ModelInferRequest& infer,
+absl::StatusOr<Inputs> CollectInputs(const Model& model, const Infer& infer,
                                      const Attachments& attachments) {
   const int raw = infer.raw_input_contents_size();
   if (raw != 0 && raw != infer.inputs_size()) {
@@ -51,190 +37,110 @@ absl::StatusOr<Inputs> CollectInputs(const Model& model, const inference::ModelI
   Inputs inputs;
   for (int i = 0; i < infer.inputs_size(); ++i) {
     const InputTensor& tensor = infer.inputs(i);
-    if (std::ranges::count(model.inputs, tensor.name(), &TensorSpec::name) == 0) {
-      const auto name = [](std::string* out, const TensorSpec& spec) { *out += spec.name; };
+    if (model.FieldFor(tensor.name()) == nullptr) {
       return Invalid("inputs: the model has no input ", Quote(tensor.name()), "; it has ",
-                     absl::StrJoin(model.inputs, ", ", name));
+                     InputNames(model));
     }
-    if (tensor.parameters().contains("shared_memory_region")) {
-      return Invalid(tensor.name(), ": shared memory is not supported; send the data");
+    WARPLINE_RETURN_IF_ERROR(CheckTensorParameters(tensor.name(), tensor.parameters()));
+    if (raw > 0 && tensor.contents().ByteSizeLong() > 0) {
+      return Invalid(tensor.name(), ": has both typed contents and raw_input_contents");
     }
     const Input input{&tensor,
-                      raw > 0 ? attachments.Get(infer.raw_input_contents(i)) : TypedBytes(tensor)};
+                      raw > 0 ? attachments.Get(infer.raw_input_contents(i)) : RawContents(tensor)};
     if (!inputs.emplace(tensor.name(), input).second) return Invalid(tensor.name(), ": sent twice");
   }
-  for (const TensorSpec& spec : model.inputs) {
-    if (!spec.optional && !inputs.contains(spec.name)) return Invalid(spec.name, ": missing");
+  for (const char* required : model.view.inputs) {
+    if (!inputs.contains(required)) return Invalid(required, ": missing");
+  }
+  if (inputs.contains("allowed_tokens") && inputs.contains("allowed_bitmask")) {
+    return Invalid("allowed_bitmask: set it or allowed_tokens, not both");
   }
   return inputs;
 }
 
-absl::StatusOr<v1::DType> ParseDatatype(absl::string_view field, const std::string& datatype) {
-  for (const DType dtype :
-       {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64, DType::kF64}) {
-    if (datatype == DatatypeName(dtype)) return static_cast<v1::DType>(dtype);
-  }
-  return Invalid(field, ": datatype ", Quote(datatype), " is not supported here");
-}
-
+// The operation checks the rest.
 absl::Status SetTensor(const Input& input, Attachments& attachments, v1::Tensor& out) {
-  WARPLINE_ASSIGN_OR_RETURN(const v1::DType dtype,
-                            ParseDatatype(input.tensor->name(), input.tensor->datatype()));
-  out.set_dtype(dtype);
-  *out.mutable_shape() = input.tensor->shape();
-  out.set_data(attachments.Add(input.data));
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kI32}) {
+    if (input.tensor->datatype() != DatatypeName(dtype)) continue;
+    out.set_dtype(static_cast<v1::DType>(dtype));
+    *out.mutable_shape() = input.tensor->shape();
+    out.set_data(attachments.Add(input.data));
+    return absl::OkStatus();
+  }
+  return Invalid(input.name(), ": datatype is ", Quote(input.tensor->datatype()),
+                 "; expected FP32, FP16 or BF16");
+}
+
+absl::Status SetInput(const Field& field, const Input& input, const Inputs& inputs,
+                      Attachments& attachments, Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (IsTensor(field)) {
+    auto& tensor = static_cast<v1::Tensor&>(*reflection.MutableMessage(&message, &field));
+    return field.name() == "allowed_tokens" ? SetMask(input, attachments, tensor)
+                                            : SetTensor(input, attachments, tensor);
+  }
+  if (field.message_type() != v1::LogitBias::descriptor()) {
+    return SetFromInput(field, input, message);
+  }
+  if (reflection.FieldSize(message, &field) > 0) return absl::OkStatus();  // By the other input.
+  const auto find = [&inputs](const char* name) {
+    return inputs.contains(name) ? &inputs.at(name) : nullptr;
+  };
+  return SetBias(field, find("logit_bias_tokens"), find("logit_bias_values"), message);
+}
+
+absl::Status SetTimeout(const inference::InferParameter& parameter, v1::RunRequest& run) {
+  WARPLINE_ASSIGN_OR_RETURN(const Number microseconds,
+                            ReadNumber("timeout", parameter, Wanted::kIntegers));
+  if (microseconds < 0) return Invalid("timeout: is negative; expected microseconds");
+  if (microseconds > 0) run.set_timeout_us(static_cast<uint64_t>(microseconds));
   return absl::OkStatus();
 }
 
-template <typename T>
-absl::StatusOr<std::vector<Number>> ReadAs(const Input& input) {
-  const InputTensor& tensor = *input.tensor;
-  const absl::StatusOr<int64_t> as_words = TensorBytes(DType::kI64, tensor.shape());
-  if (!as_words.ok()) return Invalid(tensor.name(), ": ", as_words.status().message());
-  const size_t count = *as_words / sizeof(int64_t);
-  if (input.data.size() != count * sizeof(T)) {
-    return Invalid(tensor.name(), ": shape ", ShapeText(tensor.shape()), " of ", tensor.datatype(),
-                   " needs ", count * sizeof(T), " bytes, got ", input.data.size());
+absl::Status SetParameter(const Model& model, const std::string& name,
+                          const inference::InferParameter& parameter, const Inputs& inputs,
+                          Message& message) {
+  const Field* field = model.FieldFor(name);
+  if (field == nullptr) {
+    return Invalid("parameters: the model has no parameter ", Quote(name), "; its inputs are ",
+                   InputNames(model));
   }
-  if (count > kMaxPlainBytes / sizeof(int32_t)) {
-    return Invalid(tensor.name(), ": has ", count, " values; the limit is ",
-                   kMaxPlainBytes / sizeof(int32_t));
+  if (field->message_type() != nullptr) {
+    return Invalid(name, ": takes a tensor, so send it as an input, not a parameter");
   }
-  std::vector<T> values(count);
-  CopyBytes(input.data, values.data());
-  return std::vector<Number>(values.begin(), values.end());
-}
-
-// An option's values. One that is advertised as FP32 takes any number; the rest take integers.
-absl::StatusOr<std::vector<Number>> ReadNumbers(const Input& input, bool floats) {
-  const std::string& type = input.tensor->datatype();
-  if (type == "INT32") return ReadAs<int32_t>(input);
-  if (type == "INT64") return ReadAs<int64_t>(input);
-  if (type == "UINT32") return ReadAs<uint32_t>(input);
-  if (type == "UINT64") return ReadAs<uint64_t>(input);
-  if (type == "BOOL") return ReadAs<uint8_t>(input);
-  if (floats && type == "FP32") return ReadAs<float>(input);
-  if (floats && type == "FP64") return ReadAs<double>(input);
-  return Invalid(input.tensor->name(), ": datatype is ", Quote(type), "; expected ",
-                 floats ? "FP32" : "an integer type of 32 or 64 bits");
-}
-
-template <typename T>
-T Saturate(Number value) {
-  return static_cast<T>(
-      std::clamp<Number>(value, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
-}
-
-// Sets the numeric field of SampleRequest that has the input's name.
-absl::Status SetOption(const Input& input, v1::SampleRequest& sample) {
-  const std::string& name = input.tensor->name();
-  const FieldDescriptor* field = v1::SampleRequest::descriptor()->FindFieldByName(name);
-  const FieldDescriptor::CppType type = field->cpp_type();
-  WARPLINE_ASSIGN_OR_RETURN(const std::vector<Number> values,
-                            ReadNumbers(input, type == FieldDescriptor::CPPTYPE_FLOAT));
-  if (!field->is_repeated() && values.size() != 1) {
-    return Invalid(name, ": has ", values.size(), " values; expected 1",
-                   name == "seed" ? ". A seed for each row goes in row_seeds" : "");
-  }
-  const google::protobuf::Reflection& reflection = *v1::SampleRequest::GetReflection();
-  for (const Number value : values) {
-    if (type == FieldDescriptor::CPPTYPE_FLOAT) {
-      reflection.AddFloat(&sample, field, static_cast<float>(value));
-    } else if (type == FieldDescriptor::CPPTYPE_INT64) {
-      reflection.AddInt64(&sample, field, Saturate<int64_t>(value));
-    } else if (type == FieldDescriptor::CPPTYPE_INT32) {
-      reflection.SetInt32(&sample, field, Saturate<int32_t>(value));
-    } else if (type == FieldDescriptor::CPPTYPE_BOOL) {
-      reflection.SetBool(&sample, field, value != 0);
-    } else {
-      // A negative seed stands for its 64 bits.
-      const uint64_t bits = value < 0 ? static_cast<int64_t>(value) : static_cast<uint64_t>(value);
-      field->is_repeated() ? reflection.AddUInt64(&sample, field, bits)
-                           : reflection.SetUInt64(&sample, field, bits);
-    }
-  }
-  return absl::OkStatus();
-}
-
-// Makes a list of each row of a token matrix, in which -1 is padding. `added` gets the list and the
-// index of each token.
-template <typename List, typename Added>
-absl::Status SetLists(const Input& input, google::protobuf::RepeatedPtrField<List>& lists,
-                      Added added) {
-  const InputTensor& tensor = *input.tensor;
-  WARPLINE_ASSIGN_OR_RETURN(const std::vector<Number> tokens, ReadNumbers(input, false));
-  WARPLINE_ASSIGN_OR_RETURN(const Matrix shape,
-                            CheckMatrix(tensor.name(), DType::kI32, tensor.shape()));
-  for (int64_t row = 0; row < shape.rows; ++row) {
-    List& list = *lists.Add();
-    for (int64_t i = row * shape.columns; i < (row + 1) * shape.columns; ++i) {
-      if (tokens[i] == -1) continue;
-      list.add_tokens(Saturate<int32_t>(tokens[i]));
-      added(list, i);
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status SetBias(const Inputs& inputs, v1::SampleRequest& sample) {
-  const auto tokens = inputs.find("logit_bias_tokens");
-  const auto values = inputs.find("logit_bias_values");
-  if (tokens == inputs.end() && values == inputs.end()) return absl::OkStatus();
-  if (tokens == inputs.end() || values == inputs.end() ||
-      !std::ranges::equal(tokens->second.tensor->shape(), values->second.tensor->shape())) {
-    return Invalid("logit_bias_tokens and logit_bias_values go together, with the same shape");
-  }
-  WARPLINE_ASSIGN_OR_RETURN(const std::vector<Number> biases, ReadNumbers(values->second, true));
-  return SetLists(
-      tokens->second, *sample.mutable_logit_bias(),
-      [&](v1::LogitBias& list, int64_t i) { list.add_values(static_cast<float>(biases[i])); });
-}
-
-absl::Status SetSampleInput(const std::string& name, const Input& input, Request& request) {
-  v1::SampleRequest& sample = *request.message.mutable_sample();
-  Attachments& attachments = request.attachments;
-  const auto nothing = [](v1::TokenList&, int64_t) {};
-  if (name == "probs") return SetTensor(input, attachments, *sample.mutable_probs());
-  if (name == "logits") return SetTensor(input, attachments, *sample.mutable_logits());
-  if (name == "hidden") return SetTensor(input, attachments, *sample.mutable_hidden());
-  if (name == "allowed_tokens") {
-    return SetTensor(input, attachments, *sample.mutable_allowed_tokens());
-  }
-  if (name == "prompt_tokens") return SetLists(input, *sample.mutable_prompt_tokens(), nothing);
-  if (name == "output_tokens") return SetLists(input, *sample.mutable_output_tokens(), nothing);
-  return name.starts_with("logit_bias") ? absl::OkStatus() : SetOption(input, sample);
+  if (inputs.contains(name)) return Invalid(name, ": sent both as an input and as a parameter");
+  return SetFromParameter(*field, parameter, message);
 }
 
 }  // namespace
 
-absl::Status TranslateInputs(const Model& model, const inference::ModelInferRequest& infer,
-                             Request& request) {
-  if (model.samples) {
-    request.message.mutable_sample()->set_weights(model.weights);
-  } else {
-    request.message.mutable_gemm()->set_weights(model.weights);
+absl::Status CheckTensorParameters(const std::string& tensor, const Parameters& parameters) {
+  for (const auto& [name, value] : parameters) {
+    if (name.starts_with("shared_memory")) {
+      return Invalid(tensor, ": shared memory is not supported; the data travels in the messages");
+    }
+    if (!IsHint(name)) return Invalid(tensor, ": the parameter ", Quote(name), " is not supported");
   }
-  const auto& parameters = infer.parameters();
-  if (const auto it = parameters.find("timeout"); it != parameters.end()) {
-    const uint64_t microseconds = it->second.int64_param() | it->second.uint64_param();
-    if (microseconds > 0) request.message.set_timeout_us(microseconds);
+  return absl::OkStatus();
+}
+
+absl::Status TranslateInputs(const Model& model, const Infer& infer, Request& request) {
+  Message& message = *v1::RunRequest::GetReflection()->MutableMessage(
+      &request.message, &RequestField(model.operation));
+  if (model.view.takes_weights) {
+    message.GetReflection()->SetString(
+        &message, message.GetDescriptor()->FindFieldByName("weights"), model.weights);
   }
   WARPLINE_ASSIGN_OR_RETURN(const Inputs inputs, CollectInputs(model, infer, request.attachments));
-  if (model.samples) {
-    for (const auto& [name, input] : inputs) {
-      WARPLINE_RETURN_IF_ERROR(SetSampleInput(name, input, request));
-    }
-    return SetBias(inputs, *request.message.mutable_sample());
-  }
-  v1::GemmRequest& gemm = *request.message.mutable_gemm();
-  if (const auto it = parameters.find("result_dtype"); it != parameters.end()) {
-    WARPLINE_ASSIGN_OR_RETURN(const v1::DType dtype,
-                              ParseDatatype("result_dtype", it->second.string_param()));
-    gemm.set_result_dtype(dtype);
-  }
   for (const auto& [name, input] : inputs) {
     WARPLINE_RETURN_IF_ERROR(
-        SetTensor(input, request.attachments, name == "A" ? *gemm.mutable_a() : *gemm.mutable_b()));
+        SetInput(*model.FieldFor(name), input, inputs, request.attachments, message));
+  }
+  for (const auto& [name, parameter] : infer.parameters()) {
+    if (IsHint(name)) continue;
+    WARPLINE_RETURN_IF_ERROR(name == "timeout"
+                                 ? SetTimeout(parameter, request.message)
+                                 : SetParameter(model, name, parameter, inputs, message));
   }
   return absl::OkStatus();
 }

@@ -64,8 +64,8 @@ class InferenceService : public Api::WithGenericMethod_ModelInfer<
     response->set_name(model->name);
     response->add_versions(kModelVersion);
     response->set_platform(kPlatform);
-    for (const TensorSpec& spec : model->inputs) Describe(spec, *response->add_inputs());
-    for (const TensorSpec& spec : model->outputs) Describe(spec, *response->add_outputs());
+    for (const TensorSpec& spec : model->Inputs()) Describe(spec, *response->add_inputs());
+    for (const TensorSpec& spec : model->Outputs()) Describe(spec, *response->add_outputs());
     return grpc::Status::OK;
   }
 
@@ -76,10 +76,10 @@ class InferenceService : public Api::WithGenericMethod_ModelInfer<
     inference::ModelConfig& config = *response->mutable_config();
     config.set_name(model->name);
     config.set_platform(kPlatform);
-    for (const TensorSpec& spec : model->inputs) {
+    for (const TensorSpec& spec : model->Inputs()) {
       Configure(spec, *config.add_input()).set_optional(spec.optional);
     }
-    for (const TensorSpec& spec : model->outputs) Configure(spec, *config.add_output());
+    for (const TensorSpec& spec : model->Outputs()) Configure(spec, *config.add_output());
     return grpc::Status::OK;
   }
 

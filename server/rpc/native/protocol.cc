@@ -1,7 +1,10 @@
 // The methods of warpline.v1 that carry tensors.
 
 #include "server/rpc/protocol.h"
+
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "server/ops/table.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -23,42 +26,45 @@ class RunProtocol : public Protocol {
   }
 };
 
-// A method whose messages are one field of RunRequest and one of RunResponse.
-template <Protocol::Flow kFlow, auto kRequestField, auto kResponseField>
-class SingleProtocol : public Protocol {
+// An operation's own method, whose messages are one field of RunRequest and one of RunResponse.
+class OperationProtocol : public Protocol {
  public:
-  Flow flow() const override { return kFlow; }
+  explicit OperationProtocol(const Operation& operation) : operation_(operation) {}
+
+  Flow flow() const override {
+    return operation_.kind == v1::RunRequest::kPut ? Flow::kOneUpload : Flow::kOneRequest;
+  }
 
   absl::StatusOr<Request> Translate(const absl::Cord& message) override {
     Request request;
     WARPLINE_ASSIGN_OR_RETURN(request.attachments,
-                              Decode(message, *(request.message.*kRequestField)()));
+                              Decode(message, *v1::RunRequest::GetReflection()->MutableMessage(
+                                                  &request.message, &RequestField(operation_))));
     return request;
   }
 
   void Answer(Reply reply, Call::Hold hold, Call& call) override {
     if (!reply.message.has_error()) {
-      call.Send(Encode((reply.message.*kResponseField)(), reply.attachments), std::move(hold));
+      const auto& response =
+          v1::RunResponse::GetReflection()->GetMessage(reply.message, &ResponseField(operation_));
+      call.Send(Encode(response, reply.attachments), std::move(hold));
     }
     if (reply.message.done()) call.Finish(StatusOf(reply));
   }
+
+ private:
+  const Operation& operation_;
 };
 
 }  // namespace
 
-std::unique_ptr<Protocol> NativeProtocol(const std::string& method) {
-  using enum Protocol::Flow;
-  using In = v1::RunRequest;
-  using Out = v1::RunResponse;
-  if (method == "/warpline.v1.WarplineService/Run") return std::make_unique<RunProtocol>();
-  if (method == "/warpline.v1.WarplineService/Sample") {
-    return std::make_unique<SingleProtocol<kOneRequest, &In::mutable_sample, &Out::sample>>();
-  }
-  if (method == "/warpline.v1.WarplineService/Gemm") {
-    return std::make_unique<SingleProtocol<kOneRequest, &In::mutable_gemm, &Out::gemm>>();
-  }
-  if (method == "/warpline.v1.WarplineService/PutTensor") {
-    return std::make_unique<SingleProtocol<kOneUpload, &In::mutable_put, &Out::put>>();
+std::unique_ptr<Protocol> NativeProtocol(absl::string_view method) {
+  if (!absl::ConsumePrefix(&method, "/warpline.v1.WarplineService/")) return nullptr;
+  if (method == "Run") return std::make_unique<RunProtocol>();
+  for (const Operation& operation : Operations()) {
+    if (operation.rpc != nullptr && method == operation.rpc) {
+      return std::make_unique<OperationProtocol>(operation);
+    }
   }
   return nullptr;
 }

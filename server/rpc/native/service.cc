@@ -1,6 +1,7 @@
 #include "proto/grpc_bridge.h"
-#include "server/ops/upload.h"
+#include "server/ops/weights_messages.h"
 #include "server/rpc/control_services.h"
+#include "server/rpc/protocol.h"
 #include "server/rpc/transport/grpc_call.h"
 #include "warpline/v1/warpline.grpc.pb.h"
 
@@ -9,23 +10,30 @@ namespace {
 
 using Api = v1::WarplineService;
 
-class NativeService
-    : public Api::WithGenericMethod_Sample<Api::WithGenericMethod_Gemm<
-          Api::WithGenericMethod_Run<Api::WithGenericMethod_PutTensor<Api::Service>>>> {
+class NativeService : public Api::Service {
  public:
-  explicit NativeService(Services& services) : services_(services) {}
+  explicit NativeService(Services& services) : services_(services) {
+    const auto& service = *v1::RunRequest::descriptor()->file()->service(0);
+    for (int i = 0; i < service.method_count(); ++i) {
+      if (NativeProtocol(absl::StrCat("/", service.full_name(), "/", service.method(i)->name()))) {
+        MarkMethodGeneric(i);
+      }
+    }
+  }
 
   grpc::Status ListTensors(grpc::ServerContext* context, const v1::ListTensorsRequest* /*request*/,
                            v1::ListTensorsResponse* response) override {
     for (const StoredWeights& stored : services_.catalog.store().List()) {
       Describe(stored, *response->add_tensors());
     }
-    return Record(*context, {Operation::kList});
+    return Record(*context, {kList});
   }
 
   grpc::Status DeleteTensor(grpc::ServerContext* context, const v1::DeleteTensorRequest* request,
                             v1::DeleteTensorResponse* /*response*/) override {
-    return Record(*context, {Operation::kDelete, services_.catalog.store().Delete(request->id())});
+    const absl::Status status = services_.catalog.store().Delete(request->id());
+    return Record(*context, {.operation = kDelete, .status = status, .weights = request->id()},
+                  /*changed_store=*/true);
   }
 
   grpc::Status GetServerInfo(grpc::ServerContext* context,
@@ -49,12 +57,13 @@ class NativeService
     limits.set_max_request_bytes(services_.admitted.largest());
     limits.set_max_weights_bytes(services_.limits.max_weights_bytes);
     limits.set_stream_window_bytes(services_.limits.stream_window_bytes());
-    return Record(*context, {Operation::kInfo});
+    return Record(*context, {kInfo});
   }
 
  private:
-  grpc::Status Record(const grpc::ServerContext& context, const Outcome& outcome) const {
-    services_.Record(DescribeCall(context), outcome);
+  grpc::Status Record(grpc::ServerContext& context, const Outcome& outcome,
+                      bool changed_store = false) const {
+    services_.Record(DescribeCall(context), outcome, changed_store);
     return ToGrpcStatus(outcome.status);
   }
 

@@ -1,20 +1,22 @@
 #ifndef WARPLINE_SERVER_RPC_SESSION_SESSION_H_
 #define WARPLINE_SERVER_RPC_SESSION_SESSION_H_
 
-#include <deque>
 #include <map>
 #include <memory>
-#include <string>
 
-#include "server/ops/upload.h"
 #include "server/rpc/call.h"
 #include "server/rpc/protocol.h"
 #include "server/rpc/services.h"
+#include "server/rpc/session/admission.h"
+#include "server/rpc/session/open_request.h"
+#include "server/rpc/session/silence.h"
+#include "server/rpc/session/uploads.h"
+#include "server/store/stream_weights.h"
 
 namespace warpline::server {
 
-// The requests of one call, from admission to last reply, whatever the wire protocol. Owned by the
-// call, and used only in its tasks.
+// The requests of one call, whatever the wire protocol. It gives each message to its operation,
+// and each reply to the protocol. Owned by the call, and used only in its tasks.
 class Session : public Call::Handler {
  public:
   Session(Services& services, Call& call, std::unique_ptr<Protocol> protocol);
@@ -23,56 +25,30 @@ class Session : public Call::Handler {
   void OnMessage(const absl::Cord& message) override;
   void OnEndOfInput() override;
   void OnClosed(bool cut_short) override;
-  void OnDrain() override;
-  void OnTick(Clock::time_point now, bool reading) override;
+  void OnDrain(const absl::Status& reason) override;
+  void OnTick(const Call::Tick& tick) override;
 
  private:
-  struct Step {
-    std::shared_ptr<Job> job;
-    Call::Hold hold;  // For the message that the job reads.
-  };
-
-  // A request that has not had its last reply.
-  struct Entry {
-    uint64_t tag = 0;
-    Outcome outcome;
-    Clock::time_point arrival = Clock::now();
-    Clock::time_point last_progress = arrival;
-    Clock::time_point deadline;
-    Call::Hold hold;
-    std::deque<Step> steps;
-    bool running = false;  // Whether the first step is with the engine.
-    std::function<absl::StatusOr<Reply>()> finish;
-    std::unique_ptr<Upload> upload;
-    bool awaits_pieces = false;
-  };
-
-  void Begin(const Request& request, int64_t wire_bytes);
-  absl::StatusOr<Work> Plan(Entry& entry, const Request& request, int64_t wire_bytes);
-  absl::StatusOr<Work> CreateTemporary(const v1::TensorHeader& header);
-  absl::StatusOr<Work> DropTemporary(const std::string& id);
-  absl::Status AddPiece(Entry& entry, const Request& request, int64_t wire_bytes);
-  absl::StatusOr<Call::Hold> Admit(int64_t bytes);
-
-  // These may end the entry.
-  void Advance(Entry& entry);
-  void Fail(Entry& entry, const absl::Status& status);
-  void OnJobDone(Entry& entry, const absl::Status& status, const Timing& timing);
-  void Complete(Entry& entry);
-  void ForEachEntry(absl::FunctionRef<void(Entry&)> visit);
-
+  void Begin(const Request& request);
+  absl::StatusOr<Work> Plan(const Operation* operation, const Request& request, OpenRequest& open);
+  void OnOver(OpenRequest& open, bool upload, Reply reply, const Outcome& outcome);
   void Answer(uint64_t tag, Reply reply, Call::Hold hold);
-  void End(const absl::Status& status);
+  // For an error that belongs to no one request.
+  void EndCall(const absl::Status& error);
   void FinishIfIdle();
 
   Services& services_;
   Call& call_;
   const std::unique_ptr<Protocol> protocol_;
-  std::map<uint64_t, Entry> entries_;
-  std::deque<uint64_t> broken_uploads_;  // Recent tags whose remaining pieces are dropped.
-  std::map<std::string, std::shared_ptr<Temporary>> temporaries_;
-  Clock::time_point reading_since_ = Clock::now();
-  absl::Status end_status_;
+  Admission admission_;
+  std::map<uint64_t, OpenRequest> requests_;  // By tag.
+  Uploads uploads_;
+  StreamWeights stream_weights_;
+  SilenceTimer upload_silence_;
+  // Other connections write a temporary too, so it has a timer of its own.
+  SilenceTimer temporary_silence_;
+  absl::Status call_error_;
+  absl::Status draining_;  // Once set, new requests get this.
   bool had_message_ = false;
   bool input_over_ = false;
 };

@@ -34,8 +34,9 @@ void RemoveIfAbandoned(const sockaddr_un& address) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const Address& address) {
-  const auto failure = [context = "--listen: " + address.Text()] {
+absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const std::string& flag,
+                                                           const Address& address) {
+  const auto failure = [context = flag + ": " + address.Text()] {
     return absl::ErrnoToStatus(errno, context);
   };
   sockaddr_storage bound = address.socket;

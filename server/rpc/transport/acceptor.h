@@ -19,7 +19,9 @@ namespace warpline::server {
 // the first time that the process runs out of file descriptors.
 class Acceptor {
  public:
-  static absl::StatusOr<std::unique_ptr<Acceptor>> Listen(const Address& address);
+  // Errors start with `flag`.
+  static absl::StatusOr<std::unique_ptr<Acceptor>> Listen(const std::string& flag,
+                                                          const Address& address);
 
   // Stops listening.
   ~Acceptor();

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 
+#include "server/base/errors.h"
 #include "server/base/quote.h"
 #include "server/rpc/health.h"
 #include "server/rpc/protocol.h"
 #include "server/rpc/session/session.h"
+#include "server/rpc/transport/tls.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -18,10 +20,13 @@ constexpr int kAcceptors = 8;
 
 }  // namespace
 
-Dispatcher::Dispatcher(Services& services, grpc::ServerBuilder& builder)
-    : services_(services),
+Dispatcher::Dispatcher(const Config& config, Services& services, const Connections& sockets,
+                       grpc::ServerBuilder& builder)
+    : config_(config),
+      services_(services),
       queue_(builder.AddCompletionQueue()),
       gate_(services.limits.max_receiving),
+      surroundings_{services.limits, services.log, *queue_, gate_, spare_pollers_, sockets},
       streams_(services.limits.max_streams, "--max-streams", "streams") {
   builder.RegisterAsyncGenericService(&generic_);
 }
@@ -50,7 +55,7 @@ void Dispatcher::Drain() {
 }
 
 void Dispatcher::Tick() {
-  for (const auto& call : Calls()) call->Tick();
+  for (const auto& call : Calls()) call->CheckTimeouts();
 }
 
 int64_t Dispatcher::connections() const {
@@ -63,16 +68,15 @@ void Dispatcher::Accept() {
   {
     const Lock lock(mutex_);
     const auto entry = calls_.emplace(calls_.end());
-    call.reset(new GrpcCall(services_.limits, gate_, spare_pollers_, services_.log),
-               [this, entry](GrpcCall* gone) {
-                 delete gone;
-                 const Lock relock(mutex_);
-                 calls_.erase(entry);
-                 if (calls_.empty()) changed_.notify_all();
-               });
+    call.reset(new GrpcCall(surroundings_), [this, entry](GrpcCall* gone) {
+      delete gone;
+      const Lock relock(mutex_);
+      calls_.erase(entry);
+      if (calls_.empty()) changed_.notify_all();
+    });
     *entry = call;
   }
-  call->Accept(generic_, *queue_, [this, call](bool ok) {
+  call->Accept(generic_, [this, call](bool ok) {
     if (!ok) return;
     call->Post([this, &call = *call] { OnArrival(call); });
     Accept();
@@ -82,12 +86,12 @@ void Dispatcher::Accept() {
 void Dispatcher::OnArrival(GrpcCall& call) {
   // No limit applies: a busy server is still a healthy one.
   if (auto health = HealthHandler(call.method(), services_, call)) {
-    return call.Start(std::move(health), nullptr);
+    return call.Start(std::move(health), {});
   }
   const Call::Info& info = call.info();
   std::unique_ptr<Protocol> protocol = NativeProtocol(call.method());
   if (protocol == nullptr) protocol = InferenceProtocol(call.method(), services_.catalog.store());
-  absl::StatusOr<std::shared_ptr<const void>> admission =
+  absl::StatusOr<Claim<Dispatcher>> admission =
       protocol != nullptr ? Admit(info.connection)
                           : absl::UnimplementedError("there is no method " + Quote(call.method()));
   if (!admission.ok()) {
@@ -98,16 +102,16 @@ void Dispatcher::OnArrival(GrpcCall& call) {
              *std::move(admission));
 }
 
-absl::StatusOr<std::shared_ptr<const void>> Dispatcher::Admit(const std::string& connection) {
+absl::StatusOr<Claim<Dispatcher>> Dispatcher::Admit(const std::string& connection) {
   WARPLINE_ASSIGN_OR_RETURN(Budget::Lease stream, streams_.Take(connection, 1));
   const Lock lock(mutex_);
   const int64_t most = services_.limits.max_connections;
   if (!connections_.contains(connection) && std::ssize(connections_) == most) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("--max-connections (", most, ") connections have calls open; try again"));
+    return Retryable(absl::ResourceExhaustedError(
+        absl::StrCat("--max-connections (", most, ") connections have calls open")));
   }
   ++connections_[connection];
-  return std::shared_ptr<const void>(this, [this, connection, stream](const void*) {
+  return Claim<Dispatcher>([this, connection, stream] {
     const Lock relock(mutex_);
     if (--connections_[connection] == 0) connections_.erase(connection);
   });
@@ -134,6 +138,9 @@ void Dispatcher::Poll(bool spare) {
 void Dispatcher::TickUntilStopped() {
   const Seconds period =
       std::min({Seconds(4), services_.limits.stall_timeout, services_.limits.idle_timeout}) / 4;
+  const Seconds age = config_.connection_age();
+  const Seconds recheck_period = age.count() > 0 ? std::min(age / 8, Seconds(30)) : Seconds(30);
+  Clock::time_point rechecked = Clock::now();
   while (true) {
     {
       Lock lock(mutex_);
@@ -141,6 +148,29 @@ void Dispatcher::TickUntilStopped() {
       if (stopping_) return;
     }
     Tick();
+    if (!config_.tls.cert.empty() && Clock::now() - rechecked > recheck_period) {
+      rechecked = Clock::now();
+      RecheckCertificates();
+    }
+  }
+}
+
+// TLS checks a certificate only when a connection opens. --max-connection-age sends new calls to a
+// new connection, but lets open ones run on. So those are checked here, once they are older than
+// their connection can have been, and a client with a renewed certificate can simply reconnect.
+void Dispatcher::RecheckCertificates() {
+  if (const absl::Status status = CheckTlsFiles(config_.tls); !status.ok()) {
+    services_.log.Write(Log::Level::kError, "TLS files cannot be used",
+                        {{"error", std::string(status.message())}});
+  }
+  const Seconds age = config_.connection_age();
+  if (config_.tls.client_ca.empty() || age.count() == 0) return;
+  // gRPC adds up to a tenth to each connection's age.
+  const auto cutoff = Clock::now() - std::chrono::duration_cast<Clock::duration>(age * 1.125);
+  for (const auto& call : Calls()) {
+    call->RecheckIfOlder(cutoff, [this](const grpc::AuthContext& connection) {
+      return RecheckClient(connection, config_.tls.client_ca);
+    });
   }
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "server/config.h"
 #include "server/engine/budget.h"
 #include "server/rpc/services.h"
 #include "server/rpc/transport/grpc_call.h"
@@ -22,7 +23,8 @@ namespace warpline::server {
 // a completion queue: those behind gRPC 1.51's callback API sleep for 100 ms after an idle second.
 class Dispatcher {
  public:
-  Dispatcher(Services& services, grpc::ServerBuilder& builder);
+  Dispatcher(const Config& config, Services& services, const Connections& sockets,
+             grpc::ServerBuilder& builder);
 
   // After the gRPC server has shut down, and the engine has answered every job.
   ~Dispatcher();
@@ -42,16 +44,19 @@ class Dispatcher {
  private:
   void Accept();
   void OnArrival(GrpcCall& call);
-  absl::StatusOr<std::shared_ptr<const void>> Admit(const std::string& connection);
+  absl::StatusOr<Claim<Dispatcher>> Admit(const std::string& connection);
   std::vector<std::shared_ptr<GrpcCall>> Calls() const;
   void Poll(bool spare);
   void TickUntilStopped();
+  void RecheckCertificates();
 
+  const Config& config_;
   Services& services_;
   grpc::AsyncGenericService generic_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   ReceiveGate gate_;
   SparePollers spare_pollers_;
+  const CallSurroundings surroundings_;
   Budget streams_;
 
   mutable Mutex mutex_;

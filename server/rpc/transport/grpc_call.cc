@@ -1,17 +1,44 @@
 #include "server/rpc/transport/grpc_call.h"
 
+#include <grpc/grpc_security.h>
+
+#include "absl/hash/hash.h"
 #include "absl/strings/str_format.h"
 #include "proto/grpc_bridge.h"
+#include "server/base/errors.h"
 #include "server/base/random.h"
 
 namespace warpline::server {
 
-Call::Info DescribeCall(const grpc::ServerContext& context) {
+namespace {
+
+// Long enough for a large message to show itself by filling its flow-control window.
+constexpr std::chrono::milliseconds kGatePatience(10);
+// A transfer shares its connection's count of bytes with other calls. While it waits, the count may
+// grow by this many times its own size.
+constexpr int64_t kTransfersAtOnce = 64;
+// Less than this since the last whole message is not a large one on its way.
+constexpr int64_t kPartOfAMessage = 1024;
+
+// gRPC gives all peers on a Unix socket the same name. But each connection has its own
+// authentication context, even without TLS.
+std::string ConnectionName(grpc::ServerContext& context) {
+  std::string peer = context.peer();
+  if (!peer.starts_with("unix")) return peer;
+  grpc_auth_context* const connection = grpc_call_auth_context(context.c_call());
+  const size_t number = absl::Hash<const void*>()(connection);
+  grpc_auth_context_release(connection);
+  return absl::StrFormat("unix:%016x", number);
+}
+
+}  // namespace
+
+Call::Info DescribeCall(grpc::ServerContext& context) {
   const auto header = [&headers = context.client_metadata()](const char* key) {
     const auto it = headers.find(key);
     return it == headers.end() ? std::string() : std::string(it->second.data(), it->second.size());
   };
-  Call::Info info{context.peer(), header("x-request-id"), header("traceparent"),
+  Call::Info info{ConnectionName(context), header("x-request-id"), header("traceparent"),
                   Clock::time_point::max()};
   if (info.request_id.empty()) info.request_id = absl::StrFormat("%016x", RandomWord());
   const auto left = context.deadline() - std::chrono::system_clock::now();
@@ -19,15 +46,10 @@ Call::Info DescribeCall(const grpc::ServerContext& context) {
   return info;
 }
 
-GrpcCall::GrpcCall(const Limits& limits, ReceiveGate& gate, SparePollers& spare_pollers,
-                   const Log& log)
-    : limits_(limits), gate_(gate), spare_pollers_(spare_pollers), log_(log) {}
-
-void GrpcCall::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
-                      Completion arrived) {
+void GrpcCall::Accept(grpc::AsyncGenericService& service, Completion arrived) {
   Completion* done = Then(&GrpcCall::OnDone);
   context_.AsyncNotifyWhenDone(done);
-  service.RequestCall(&context_, &stream_, &queue, &queue,
+  service.RequestCall(&context_, &stream_, &around_.queue, &around_.queue,
                       new Completion([this, done, arrived = std::move(arrived)](bool ok) {
                         if (ok) info_ = DescribeCall(context_);
                         arrived(ok);
@@ -35,44 +57,73 @@ void GrpcCall::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletion
                       }));
 }
 
-void GrpcCall::Start(std::unique_ptr<Handler> handler, std::shared_ptr<const void> admission) {
+void GrpcCall::Start(std::unique_ptr<Handler> handler, Claim<Dispatcher> admission) {
   handler_ = std::move(handler);
   admission_ = std::move(admission);
-  last_active_ = Clock::now();
+  started_ = last_active_ = Clock::now();
+  traffic_ = around_.connections.Find(info_.connection);
+  mark_at_arrival_ = traffic_->mark();
+  traffic_->NoteCall();
 }
 
 void GrpcCall::Drain() {
   Post([this] {
-    if (handler_ != nullptr) handler_->OnDrain();
+    if (handler_ != nullptr) handler_->OnDrain(Stopping());
   });
 }
 
-void GrpcCall::Tick() {
-  Post([this] { CheckTimeouts(); });
+void GrpcCall::CheckTimeouts() {
+  Post([this] { OnTick(); });
+}
+
+void GrpcCall::RecheckIfOlder(Clock::time_point cutoff, Recheck recheck) {
+  Post([this, cutoff, recheck = std::move(recheck)] {
+    if (handler_ == nullptr || final_status_ || started_ > cutoff) return;
+    const absl::Status status = recheck(*context_.auth_context());
+    if (status.ok()) return;
+    around_.log.Write(Log::Level::kWarning, "ending a call",
+                      {{"peer", info_.connection}, {"error", std::string(status.message())}});
+    handler_->OnDrain(status);
+  });
 }
 
 void GrpcCall::Post(std::function<void()> task) {
   const std::shared_ptr<Call> alive = shared_from_this();
-  Lock lock(mutex_);
-  tasks_.push_back(std::move(task));
-  if (std::exchange(running_tasks_, true)) return;
-  while (!tasks_.empty()) {
-    std::function<void()> next = std::move(tasks_.front());
-    tasks_.pop_front();
-    lock.unlock();
-    std::exchange(next, nullptr)();
-    WriteIfWanted();
-    ReadIfWanted();
-    lock.lock();
-  }
-  running_tasks_ = false;
+  if (!Enqueue(std::move(task)) || !RunNextTask()) return;
+  // This thread may be a lane, and what came in meanwhile may be a large message to parse.
+  hand_over_.Set(&around_.queue, gpr_inf_past(GPR_CLOCK_MONOTONIC),
+                 new Completion([this, alive](bool /*ok*/) { RunAllTasks(); }));
 }
 
-Call::Hold GrpcCall::Charge(int64_t bytes, std::shared_ptr<const void> also) {
+bool GrpcCall::Enqueue(std::function<void()> task) {
+  const Lock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  return !std::exchange(running_tasks_, true);
+}
+
+bool GrpcCall::RunNextTask() {
+  Lock lock(mutex_);
+  std::function<void()> task = std::move(tasks_.front());
+  tasks_.pop_front();
+  lock.unlock();
+  std::exchange(task, nullptr)();
+  WriteIfWanted();
+  ReadIfWanted();
+  lock.lock();
+  running_tasks_ = !tasks_.empty();
+  return running_tasks_;
+}
+
+void GrpcCall::RunAllTasks() {
+  while (RunNextTask()) {
+  }
+}
+
+Call::Hold GrpcCall::Charge(int64_t bytes, Budget::Lease also) {
   // However large, one request leaves the window open for its own cancellation.
-  bytes = std::min(bytes, limits_.stream_window_bytes() * 3 / 4);
+  bytes = std::min(bytes, around_.limits.stream_window_bytes() * 3 / 4);
   held_bytes_ += bytes;
-  return {this, [this, bytes, also = std::move(also)](const void*) { held_bytes_ -= bytes; }};
+  return Hold([this, bytes, also = std::move(also)] { held_bytes_ -= bytes; });
 }
 
 void GrpcCall::Greet(const std::string& key, const std::string& value) {
@@ -93,7 +144,7 @@ void GrpcCall::Finish(absl::Status status) {
 
 Completion* GrpcCall::Then(void (GrpcCall::*method)(bool)) {
   return new Completion([this, method, alive = shared_from_this()](bool ok) {
-    Post([this, method, ok] { (this->*method)(ok); });
+    if (Enqueue([this, method, ok] { (this->*method)(ok); })) RunAllTasks();
   });
 }
 
@@ -101,17 +152,31 @@ void GrpcCall::ReadIfWanted() {
   if (handler_ == nullptr || input_over_ || reading_since_) return;
   if (handler_->streams_input()) {
     // A stream's next read may wait for minutes, so it takes no slot at the gate.
-    if (held_bytes_ < limits_.stream_window_bytes()) Read();
-  } else if (ticket_ == nullptr) {
-    ticket_ = gate_.Enter(info_.connection, [this, weak = weak_from_this()] {
-      if (const auto alive = weak.lock()) Post([this] { Read(); });
-    });
+    if (held_bytes_ < around_.limits.stream_window_bytes()) Read();
+  } else if (!ticket_.place.held()) {
+    EnterGate();
   }
+}
+
+void GrpcCall::EnterGate() {
+  const auto granted = std::make_shared<std::atomic<bool>>(false);
+  ticket_ = around_.gate.Enter(info_.connection, [this, granted, weak = weak_from_this()] {
+    *granted = true;
+    if (const auto alive = weak.lock()) Post([this] { Read(); });
+  });
+  if (*granted) return;
+  gate_timer_.Set(&around_.queue, std::chrono::system_clock::now() + kGatePatience,
+                  Then(&GrpcCall::OfferAsSmall));
+}
+
+void GrpcCall::OfferAsSmall(bool /*ok*/) {
+  if (traffic_->OnlySmallCallsSince(mark_at_arrival_)) around_.gate.NoteSmall(ticket_);
 }
 
 void GrpcCall::Read() {
   if (input_over_) return;
   reading_since_ = Clock::now();
+  read_progress_ = ProgressMeter(kTransfersAtOnce * around_.limits.max_message_bytes);
   stream_.Read(&incoming_, Then(&GrpcCall::OnRead));
 }
 
@@ -119,11 +184,15 @@ void GrpcCall::WriteIfWanted() {
   if (output_over_ || writing_since_ || (outbox_.empty() && !final_status_)) return;
   writing_since_ = Clock::now();
   Completion* written = Then(&GrpcCall::OnWritten);
+  if (outbox_.size() <= 1 && final_status_ && IsRetryable(*final_status_)) {
+    context_.AddTrailingMetadata(kRetryable, "true");
+  }
   if (outbox_.empty()) {
     output_over_ = true;
     return stream_.Finish(ToGrpcStatus(*final_status_), written);
   }
   const grpc::ByteBuffer message = ToByteBuffer(std::move(outbox_.front().first));
+  write_progress_ = ProgressMeter(kTransfersAtOnce * static_cast<int64_t>(message.Length()));
   written_hold_ = std::move(outbox_.front().second);
   outbox_.pop_front();
   grpc::WriteOptions options;
@@ -139,20 +208,21 @@ void GrpcCall::WriteIfWanted() {
 void GrpcCall::OnRead(bool ok) {
   reading_since_.reset();
   last_active_ = Clock::now();
-  spare_pollers_.NoteMessage(this, /*alone=*/held_bytes_ == 0);
+  traffic_->NoteMessage();
+  around_.spare_pollers.NoteMessage(this, /*alone=*/held_bytes_ == 0);
   const absl::Cord message = ToCord(incoming_);
   incoming_.Clear();
   if (!input_over_) {
     input_over_ = !ok || !handler_->streams_input();
     ok ? handler_->OnMessage(message) : handler_->OnEndOfInput();
   }
-  ticket_ = nullptr;
+  ticket_ = {};
 }
 
 void GrpcCall::OnWritten(bool ok) {
   writing_since_.reset();
   last_active_ = Clock::now();
-  written_hold_ = nullptr;
+  written_hold_ = {};
   if (!ok) output_over_ = true;
 }
 
@@ -160,25 +230,42 @@ void GrpcCall::OnDone(bool /*ok*/) {
   Finish(absl::CancelledError());
   output_over_ = true;
   outbox_.clear();
-  ticket_ = nullptr;
+  ticket_ = {};
   if (handler_ != nullptr) handler_->OnClosed(context_.IsCancelled());
 }
 
-void GrpcCall::CheckTimeouts() {
+void GrpcCall::OnTick() {
   const Clock::time_point now = Clock::now();
-  if (writing_since_ && now - *writing_since_ > limits_.stall_timeout) {
-    log_.Write(Log::Level::kWarning, "replies went unread past --stall-timeout",
-               {{"request_id", info_.request_id}, {"peer", info_.connection}});
+  const Limits& limits = around_.limits;
+  if (writing_since_ && traffic_ != nullptr && write_progress_.Advanced(traffic_->sent())) {
+    writing_since_ = now;
+  }
+  if (writing_since_ && now - *writing_since_ > limits.stall_timeout) {
+    around_.log.Write(Log::Level::kWarning, "replies went unread past --stall-timeout",
+                      {{"request_id", info_.request_id}, {"peer", info_.connection}});
     context_.TryCancel();  // A status would only queue behind them.
   }
   if (handler_ == nullptr) return;
-  if (ticket_ != nullptr && reading_since_ && now - *reading_since_ > limits_.stall_timeout) {
+  const bool arriving = MessageArriving();
+  if (arriving) traffic_->host() = *reading_since_ = last_active_ = now;
+  if (ticket_.place.held() && reading_since_ && now - *reading_since_ > limits.stall_timeout) {
     Finish(absl::DeadlineExceededError("the request did not arrive within --stall-timeout"));
   }
-  if (handler_->streams_input() && held_bytes_ == 0 && now - last_active_ > limits_.idle_timeout) {
-    Finish(absl::UnavailableError("the stream was idle past --idle-timeout; try again"));
+  if (handler_->streams_input() && held_bytes_ == 0 && now - last_active_ > limits.idle_timeout) {
+    Finish(Retryable(absl::UnavailableError("the stream was idle past --idle-timeout")));
   }
-  handler_->OnTick(now, /*reading=*/reading_since_.has_value());
+  const Clock::time_point previous = std::exchange(last_tick_, now);
+  handler_->OnTick({.now = now,
+                    .reading = reading_since_.has_value(),
+                    .message_arriving = arriving,
+                    .host_sending = traffic_->host().load() >= previous});
+}
+
+bool GrpcCall::MessageArriving() {
+  if (!reading_since_) return false;
+  const int64_t received = traffic_->received();
+  return read_progress_.Advanced(received) &&
+         received - traffic_->mark().received >= kPartOfAMessage;
 }
 
 }  // namespace warpline::server

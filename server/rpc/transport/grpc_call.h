@@ -1,6 +1,7 @@
 #ifndef WARPLINE_SERVER_RPC_TRANSPORT_GRPC_CALL_H_
 #define WARPLINE_SERVER_RPC_TRANSPORT_GRPC_CALL_H_
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 
 #include <deque>
@@ -11,36 +12,53 @@
 #include "server/observe/log.h"
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
+#include "server/rpc/transport/connections.h"
 #include "server/rpc/transport/receive_gate.h"
 #include "server/rpc/transport/spare_pollers.h"
 
 namespace warpline::server {
 
+class Dispatcher;
+
 // Every tag on the completion queue is one of these, on the heap. The poller runs and deletes it.
 using Completion = std::function<void(bool ok)>;
 
-Call::Info DescribeCall(const grpc::ServerContext& context);
+Call::Info DescribeCall(grpc::ServerContext& context);
+
+// What all calls on the port share. It outlives them.
+struct CallSurroundings {
+  const Limits& limits;
+  const Log& log;
+  grpc::ServerCompletionQueue& queue;
+  ReceiveGate& gate;
+  SparePollers& spare_pollers;
+  const Connections& connections;
+};
 
 // A Call on gRPC's completion-queue API. Its pending operations keep it alive.
 class GrpcCall : public Call {
  public:
-  GrpcCall(const Limits& limits, ReceiveGate& gate, SparePollers& spare_pollers, const Log& log);
+  // Says whether the caller may go on.
+  using Recheck = std::function<absl::Status(const grpc::AuthContext&)>;
+
+  explicit GrpcCall(const CallSurroundings& around) : around_(around) {}
 
   // Waits for the next incoming call. `arrived` is told whether one came.
-  void Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
-              Completion arrived);
+  void Accept(grpc::AsyncGenericService& service, Completion arrived);
 
   // This, or Finish, follows an arrival, in a task. `admission` is kept for the life of the call.
-  void Start(std::unique_ptr<Handler> handler, std::shared_ptr<const void> admission);
+  void Start(std::unique_ptr<Handler> handler, Claim<Dispatcher> admission);
 
-  // These two post tasks.
+  // These three post tasks.
   void Drain();
-  void Tick();
+  void CheckTimeouts();
+  // Drains the call if it began before `cutoff`, and `recheck` fails.
+  void RecheckIfOlder(Clock::time_point cutoff, Recheck recheck);
 
   const std::string& method() const { return context_.method(); }
   const Info& info() const override { return info_; }
   void Post(std::function<void()> task) override;
-  Hold Charge(int64_t bytes, std::shared_ptr<const void> also) override;
+  Hold Charge(int64_t bytes, Budget::Lease also) override;
   void Greet(const std::string& key, const std::string& value) override;
   void Send(absl::Cord message, Hold hold) override;
   void Finish(absl::Status status) override;
@@ -49,22 +67,33 @@ class GrpcCall : public Call {
   // A tag that posts `method`.
   Completion* Then(void (GrpcCall::*method)(bool));
 
+  // Returns whether the caller is now the one to run the tasks.
+  bool Enqueue(std::function<void()> task);
+  // Returns whether more are waiting. If so, the caller is still the one to run them.
+  bool RunNextTask();
+  // For pollers.
+  void RunAllTasks();
+
   void ReadIfWanted();
+  void EnterGate();
+  void OfferAsSmall(bool ok);
   void Read();
   void WriteIfWanted();
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void OnDone(bool ok);
-  void CheckTimeouts();
+  void OnTick();
+  bool MessageArriving();
 
-  const Limits& limits_;
-  ReceiveGate& gate_;
-  SparePollers& spare_pollers_;
-  const Log& log_;
-  std::shared_ptr<const void> admission_;  // Goes last, after gRPC's own objects.
+  const CallSurroundings& around_;
+  Claim<Dispatcher> admission_;  // Goes last, after gRPC's own objects.
   grpc::GenericServerContext context_;
   grpc::GenericServerAsyncReaderWriter stream_{&context_};
   Info info_;
+  std::shared_ptr<Traffic> traffic_;
+  Traffic::Mark mark_at_arrival_;
+  grpc::Alarm hand_over_;
+  grpc::Alarm gate_timer_;
 
   Mutex mutex_;
   std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
@@ -72,17 +101,21 @@ class GrpcCall : public Call {
 
   // The rest belongs to the running task.
   int64_t held_bytes_ = 0;
+  Clock::time_point started_;
+  Clock::time_point last_tick_ = Clock::now();
   Clock::time_point last_active_ = Clock::now();
   std::unique_ptr<Handler> handler_;
 
   grpc::ByteBuffer incoming_;
   ReceiveGate::Ticket ticket_;
-  std::optional<Clock::time_point> reading_since_;
+  std::optional<Clock::time_point> reading_since_;  // Or since the read last made progress.
+  ProgressMeter read_progress_;
   bool input_over_ = false;
 
   std::deque<std::pair<absl::Cord, Hold>> outbox_;
   Hold written_hold_;
-  std::optional<Clock::time_point> writing_since_;
+  std::optional<Clock::time_point> writing_since_;  // Likewise.
+  ProgressMeter write_progress_;
   std::optional<absl::Status> final_status_;
   bool output_over_ = false;
 };

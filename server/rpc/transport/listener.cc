@@ -3,9 +3,6 @@
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/security/tls_credentials_options.h>
-#include <openssl/err.h>
-#include <openssl/ssl.h>
 
 #include <algorithm>
 #include <future>
@@ -16,6 +13,7 @@
 #include "server/rpc/health.h"
 #include "server/rpc/transport/acceptor.h"
 #include "server/rpc/transport/dispatcher.h"
+#include "server/rpc/transport/tls.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -30,42 +28,6 @@ constexpr std::chrono::milliseconds kLinger(250);
 
 int Milliseconds(Seconds time) { return static_cast<int>(time.count() * 1000); }
 
-// gRPC itself would start with files that it cannot use, and fail every handshake.
-absl::Status CheckTlsFiles(const TlsFiles& files) {
-  const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> tls(SSL_CTX_new(TLS_method()), SSL_CTX_free);
-  SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
-  const auto failure = [](const char* flag, const std::string& path) {
-    char reason[256];
-    ERR_error_string_n(ERR_get_error(), reason, sizeof(reason));
-    return absl::InvalidArgumentError(absl::StrCat(flag, ": cannot use ", path, ": ", reason));
-  };
-  if (SSL_CTX_use_certificate_chain_file(tls.get(), files.cert.c_str()) != 1) {
-    return failure("--tls-cert", files.cert);
-  }
-  if (SSL_CTX_use_PrivateKey_file(tls.get(), files.key.c_str(), SSL_FILETYPE_PEM) != 1 ||
-      SSL_CTX_check_private_key(tls.get()) != 1) {
-    return failure("--tls-key", files.key);
-  }
-  if (!files.client_ca.empty() &&
-      SSL_CTX_load_verify_file(tls.get(), files.client_ca.c_str()) != 1) {
-    return failure("--tls-client-ca", files.client_ca);
-  }
-  return absl::OkStatus();
-}
-
-std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files) {
-  if (files.cert.empty()) return grpc::InsecureServerCredentials();
-  grpc::experimental::TlsServerCredentialsOptions options(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          files.key, files.cert, files.client_ca, /*refresh_interval_sec=*/1));
-  options.watch_identity_key_cert_pairs();
-  if (!files.client_ca.empty()) {
-    options.watch_root_certs();
-    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  }
-  return grpc::experimental::TlsServerCredentials(options);
-}
-
 void SetTransportOptions(const Config& config, grpc::ServerBuilder& builder) {
   const Limits& limits = config.limits;
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_message_bytes));
@@ -73,9 +35,9 @@ void SetTransportOptions(const Config& config, grpc::ServerBuilder& builder) {
                              Milliseconds(limits.stall_timeout));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(limits.idle_timeout));
-  if (config.max_connection_age.count() > 0) {
+  if (config.connection_age().count() > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
-                               Milliseconds(config.max_connection_age));
+                               Milliseconds(config.connection_age()));
   }
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
@@ -109,7 +71,7 @@ class GrpcListener : public Listener {
     grpc_init();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    WARPLINE_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
+    WARPLINE_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen("--listen", address));
     address_ = acceptor_->address();
     const std::shared_ptr sockets = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
@@ -118,14 +80,16 @@ class GrpcListener : public Listener {
     builder.RegisterService(native_.get());
     builder.RegisterService(inference_.get());
     builder.RegisterService(health_.get());
-    dispatcher_ = std::make_unique<Dispatcher>(services_, builder);
+    dispatcher_ = std::make_unique<Dispatcher>(config, services_, connections_, builder);
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC did not start");
-    acceptor_->Start(kSocketsPerConnection * config.limits.max_connections, [sockets](int socket) {
-      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
-          .fd = socket};
-      sockets->HandleNewConnection(&connection);
-    });
+    acceptor_->Start(
+        kSocketsPerConnection * config.limits.max_connections, [this, sockets](int socket) {
+          connections_.Add(socket);
+          grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
+              .fd = socket};
+          sockets->HandleNewConnection(&connection);
+        });
     dispatcher_->Start(config.rpc_threads > 0 ? config.rpc_threads
                                               : std::clamp(UsableCores(), 2, 16));
     return absl::OkStatus();
@@ -161,6 +125,7 @@ class GrpcListener : public Listener {
   const std::unique_ptr<grpc::Service> native_;
   const std::unique_ptr<grpc::Service> inference_;
   const std::unique_ptr<grpc::Service> health_ = CreateHealthService();
+  Connections connections_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Dispatcher> dispatcher_;
   std::unique_ptr<Acceptor> acceptor_;
@@ -170,6 +135,10 @@ class GrpcListener : public Listener {
 
 }  // namespace
 
+absl::Status CheckFree(const std::string& flag, const Address& address) {
+  return Acceptor::Listen(flag, address).status();
+}
+
 absl::StatusOr<Address> CheckListenFlags(const Config& config) {
   WARPLINE_ASSIGN_OR_RETURN(Address address, ResolveAddress("--listen", config.listen));
   if (!address.local && config.tls.client_ca.empty() && !config.insecure) {
@@ -178,6 +147,7 @@ absl::StatusOr<Address> CheckListenFlags(const Config& config) {
         ", so it needs mutual TLS (--tls-cert, --tls-key and --tls-client-ca) or --insecure"));
   }
   if (!config.tls.cert.empty()) WARPLINE_RETURN_IF_ERROR(CheckTlsFiles(config.tls));
+  WARPLINE_RETURN_IF_ERROR(CheckFree("--listen", address));
   return address;
 }
 

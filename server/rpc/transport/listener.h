@@ -10,7 +10,11 @@
 
 namespace warpline::server {
 
-// Refuses an address that strangers could reach without mutual TLS, and TLS files that cannot work.
+// Listens for a moment, so that an address in use is reported before the slow part of starting.
+absl::Status CheckFree(const std::string& flag, const Address& address);
+
+// Refuses an address that is in use or that strangers could reach without mutual TLS, and TLS files
+// that cannot work.
 absl::StatusOr<Address> CheckListenFlags(const Config& config);
 
 // The gRPC port, with both protocols, health and reflection. For one thread.

@@ -1,0 +1,175 @@
+#include "server/ops/row_job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tensor/status_macros.h"
+
+namespace warpline::server {
+namespace {
+
+using kernels::RowParams;
+using kernels::RowResult;
+using kernels::RowStatus;
+using kernels::TokenEdit;
+using kernels::TokenLogprob;
+
+// Generous sizes of a row's part of the reply, as structs and as protobuf objects together.
+constexpr int64_t kReplyRowBytes = 192;
+constexpr int64_t kReplyEntryBytes = 32;
+// After this many bad rows, a reply leaves out a reason that repeats the one before.
+constexpr int kReasonsInFull = 10000;
+
+int64_t MaskWords(const RowRequest& request) {
+  const bool restricted = request.options.allowed_bitmask || !request.options.allowed_ids.empty();
+  return restricted ? request.source.shape().mask_words() : 0;
+}
+
+RowCost CostPerRow(const RowRequest& request, const kernels::RowOptions& options) {
+  RowCost cost = request.source.CostPerRow();
+  cost.input += sizeof(RowParams) + MaskWords(request) * sizeof(uint32_t) +
+                options.max_edits() * sizeof(TokenEdit);
+  // Any other job in the launch may widen every row's list to the most.
+  cost.output = sizeof(RowResult) + kernels::kMaxTopLogprobs * sizeof(TokenLogprob);
+  return cost;
+}
+
+}  // namespace
+
+// Offsets into the input buffer, which starts with the rows, and into the output buffer, which
+// starts with their results.
+struct RowJob::Layout {
+  int64_t params = 0;
+  int64_t masks = 0;
+  int64_t edits = 0;
+  int64_t top = 0;
+  int32_t top_stride = 0;
+};
+
+absl::StatusOr<std::shared_ptr<RowJob>> RowJob::Create(const RowRequest& request,
+                                                       const OpContext& context) {
+  const kernels::RowsShape shape = request.source.shape();
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t option_bytes,
+                            kernels::CheckOptions(request.options, shape));
+  const int64_t entries = request.options.logprobs.value_or(0);
+  WARPLINE_RETURN_IF_ERROR(
+      context.admit(option_bytes + shape.rows * (kReplyRowBytes + entries * kReplyEntryBytes)));
+  return std::make_shared<RowJob>(request, kernels::RowOptions(request.options, shape));
+}
+
+RowJob::RowJob(const RowRequest& request, kernels::RowOptions options)
+    : Job(request.source.Key("rows"), request.source.input.rows, CostPerRow(request, options),
+          PriorityOf(request.source.input, request.source.head.get())),
+      source_(request.source),
+      options_(std::move(options)),
+      bitmask_(request.bitmask),
+      mask_words_(MaskWords(request)),
+      skip_bad_rows_(request.skip_bad_rows),
+      top_count_(request.options.logprobs.value_or(0)),
+      results_(rows()),
+      top_(rows() * top_count_) {}
+
+std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
+  const Layout layout = LayOut(batch);
+  const auto& [host, device] = buffers.input;
+  std::vector<Command> commands = {Copy{host, device, Gather(batch, layout, host)}};
+  kernels::SampleArgs args = source_.AddLogitsStage(batch, buffers, commands);
+  args.params = reinterpret_cast<const RowParams*>(device + layout.params);
+  args.host_params = reinterpret_cast<const RowParams*>(host + layout.params);
+  args.edits = reinterpret_cast<const TokenEdit*>(device + layout.edits);
+  args.masks = reinterpret_cast<const uint32_t*>(device + layout.masks);
+  // A few bytes a row: the kernel writes them to the host sooner than a copy could start.
+  args.results = reinterpret_cast<RowResult*>(buffers.output.host);
+  args.top = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.top);
+  args.top_stride = layout.top_stride;
+  commands.emplace_back(args);
+  return commands;
+}
+
+void RowJob::Collect(Batch& batch, const Buffers& buffers) {
+  const Layout layout = LayOut(batch);
+  const auto* results = reinterpret_cast<const RowResult*>(buffers.output.host);
+  const auto* top = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.top);
+  for (Piece& piece : batch.pieces) {
+    for (int64_t i = 0; i < piece.rows && piece.status.ok(); ++i) {
+      const int64_t at = piece.launch_row + i;
+      piece.status = Of(piece).Keep(piece.first + i, results[at], top + at * layout.top_stride);
+    }
+  }
+}
+
+absl::Span<const TokenLogprob> RowJob::top(int64_t row) const {
+  if (results_[row].status != RowStatus::kOk) return {};
+  const auto places = absl::MakeConstSpan(top_).subspan(row * top_count_, top_count_);
+  return places.first(std::ranges::find(places, -1, &TokenLogprob::token) - places.begin());
+}
+
+RowJob::Layout RowJob::LayOut(const Batch& batch) const {
+  Layout layout;
+  int64_t mask_words = 0;
+  for (const Piece& piece : batch.pieces) {
+    mask_words += piece.rows * Of(piece).mask_words_;
+    layout.top_stride = std::max(layout.top_stride, Of(piece).top_count_);
+  }
+  layout.params = AlignUp(batch.rows * source_.staged_row_bytes());
+  layout.masks = AlignUp(layout.params + batch.rows * sizeof(RowParams));
+  layout.edits = AlignUp(layout.masks + mask_words * sizeof(uint32_t));
+  layout.top = AlignUp(batch.rows * sizeof(RowResult));
+  return layout;
+}
+
+// Returns the bytes used.
+int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host) const {
+  auto* params = reinterpret_cast<RowParams*>(host + layout.params);
+  auto* const masks = reinterpret_cast<uint32_t*>(host + layout.masks);
+  auto* const edits = reinterpret_cast<TokenEdit*>(host + layout.edits);
+  int32_t mask_words = 0;
+  int32_t edit_count = 0;
+  for (Piece& piece : batch.pieces) {
+    const RowJob& job = Of(piece);
+    piece.status = job.source_.input.CopyRows(piece.first, piece.rows, source_.staged_dtype(),
+                                              host + piece.launch_row * source_.staged_row_bytes());
+    for (int64_t row = piece.first; row < piece.first + piece.rows; ++row, ++params) {
+      *params = job.options_.params(row);
+      params->first_edit = edit_count;
+      params->edit_count = job.options_.WriteEdits(row, edits + edit_count);
+      edit_count += params->edit_count;
+      if (!job.WriteMask(row, masks + mask_words)) continue;
+      params->first_mask_word = mask_words;
+      mask_words += job.mask_words_;
+    }
+  }
+  return layout.edits + edit_count * sizeof(TokenEdit);
+}
+
+// Returns false if the row has none.
+bool RowJob::WriteMask(int64_t row, uint32_t* out) const {
+  if (bitmask_.data.empty()) return options_.WriteAllowed(row, out);
+  const int64_t start = bitmask_.rows == 1 ? 0 : row * bitmask_.row_bytes();
+  CopyBytes(bitmask_.data.Subcord(start, mask_words_ * sizeof(uint32_t)), out);
+  return true;
+}
+
+absl::Status RowJob::Keep(int64_t row, const RowResult& result, const TokenLogprob* top) {
+  results_[row] = result;
+  if (result.status == RowStatus::kOk) {
+    std::copy_n(top, top_count_, top_.begin() + row * top_count_);
+    return absl::OkStatus();
+  }
+  return skip_bad_rows_ ? absl::OkStatus() : source_.BadRowError(row, result.status);
+}
+
+void RowJob::ListBadRows(google::protobuf::RepeatedPtrField<v1::BadRow>& bad_rows) const {
+  RowStatus last = RowStatus::kOk;
+  for (int64_t row = 0; row < rows(); ++row) {
+    const RowStatus status = results_[row].status;
+    if (status == RowStatus::kOk) continue;
+    v1::BadRow& bad = *bad_rows.Add();
+    bad.set_row(source_.input.first_row + row);
+    if (std::exchange(last, status) != status || bad_rows.size() <= kReasonsInFull) {
+      bad.set_reason(source_.Reason(status));
+    }
+  }
+}
+
+}  // namespace warpline::server

@@ -1,0 +1,103 @@
+#include "server/ops/row_source.h"
+
+#include <algorithm>
+
+#include "tensor/status_macros.h"
+
+namespace warpline::server {
+namespace {
+
+using kernels::InputKind;
+using kernels::RowStatus;
+
+int64_t LogitsRowBytes(const Weights& head) { return AlignUp(head.rows * sizeof(float)); }
+
+}  // namespace
+
+BatchKey RowSource::Key(const char* operation) const {
+  return {operation,
+          head.get(),
+          {static_cast<int64_t>(kind), static_cast<int64_t>(staged_dtype()), input.columns}};
+}
+
+RowCost RowSource::CostPerRow() const {
+  if (head == nullptr) return {.input = staged_row_bytes()};
+  return {.input = staged_row_bytes(),
+          .scratch = LogitsRowBytes(*head),
+          .work = head->rows * head->columns};
+}
+
+kernels::SampleArgs RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
+                                              std::vector<Command>& commands) const {
+  kernels::SampleArgs args{.kind = kind,
+                           .dtype = input.dtype,
+                           .input = buffers.input.device,
+                           .rows = batch.rows,
+                           .vocabulary = static_cast<int32_t>(shape().vocabulary),
+                           .row_stride = shape().vocabulary};
+  if (head == nullptr) return args;
+  args.dtype = DType::kF32;
+  args.input = buffers.scratch;
+  args.row_stride = LogitsRowBytes(*head) / ElementBytes(DType::kF32);
+  commands.emplace_back(kernels::GemmArgs{
+      .operand = head->dtype,
+      .result = DType::kF32,
+      .a = buffers.input.device,
+      .b = head->data(batch.device),
+      .c = buffers.scratch,
+      .m = batch.rows,
+      .n = head->rows,
+      .k = head->columns,
+      .c_stride = args.row_stride,
+      .row_capacity = std::min(Buffers::kInputBytes / std::max<int64_t>(head->row_bytes(), 1),
+                               Buffers::kScratchBytes / LogitsRowBytes(*head)),
+      .one_off = head->one_off});
+  return args;
+}
+
+const char* RowSource::Reason(RowStatus status) const {
+  if (status == RowStatus::kNan) return "has a NaN";
+  if (status == RowStatus::kInfinite) return "has an infinite value";
+  if (status == RowStatus::kNegative) return "has a negative probability";
+  return kind == InputKind::kProbs ? "has no mass: every probability is zero"
+                                   : "has no mass: every allowed logit is -inf";
+}
+
+absl::Status RowSource::BadRowError(int64_t row, RowStatus status) const {
+  return Invalid(input.field, ": row ", input.first_row + row,
+                 head ? ", multiplied by the weights, " : " ", Reason(status),
+                 status == RowStatus::kNegative ? " (are these logits?)" : "",
+                 "; skip_bad_rows serves the other rows");
+}
+
+absl::StatusOr<RowSource> CheckRows(const RowFields& fields, const OpContext& context) {
+  static_assert(kMaxDimension <= kernels::kMaxVocabulary);
+  RowSource source;
+  const Attachments& attachments = context.attachments;
+  if (fields.probs != nullptr) {
+    source.kind = InputKind::kProbs;
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("probs", *fields.probs, attachments));
+  } else if (fields.logits != nullptr) {
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("logits", *fields.logits, attachments));
+  } else if (fields.hidden != nullptr) {
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("hidden", *fields.hidden, attachments));
+    if (fields.weights.empty()) {
+      return Invalid("weights: missing; hidden needs the id or name of resident [V, K] weights");
+    }
+    WARPLINE_ASSIGN_OR_RETURN(source.head, context.catalog.Use(fields.weights));
+    WARPLINE_RETURN_IF_ERROR(CheckProduct(source.input, "weights", *source.head).status());
+  } else {
+    return Invalid("input: missing; set probs, logits or hidden");
+  }
+  if (fields.hidden == nullptr && !fields.weights.empty()) {
+    return Invalid("weights: applies to hidden, but the input is ", source.input.field);
+  }
+  if (source.shape().vocabulary == 0) {
+    return Invalid(source.head ? "weights" : source.input.field,
+                   ": the vocabulary is empty; expected 1 to ", kernels::kMaxVocabulary, " tokens");
+  }
+  source.input.first_row = fields.first_row;
+  return source;
+}
+
+}  // namespace warpline::server

@@ -1,0 +1,56 @@
+// The rows that sampling and its kin work on, and the stage that turns hidden states into logits.
+#ifndef WARPLINE_SERVER_OPS_ROW_SOURCE_H_
+#define WARPLINE_SERVER_OPS_ROW_SOURCE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "kernels/sampling/options.h"
+#include "server/ops/operand.h"
+#include "server/ops/operation.h"
+
+namespace warpline::server {
+
+// Probabilities or logits, or hidden states and the head that makes logits of them.
+struct RowSource {
+  kernels::InputKind kind = kernels::InputKind::kLogits;
+  Operand input;
+  std::shared_ptr<const Weights> head;  // Null unless the input is hidden states.
+
+  kernels::RowsShape shape() const { return {kind, input.rows, head ? head->rows : input.columns}; }
+
+  // The rows as a lane's input buffer holds them.
+  DType staged_dtype() const { return head ? head->dtype : input.dtype; }
+  int64_t staged_row_bytes() const { return input.columns * ElementBytes(staged_dtype()); }
+
+  // Jobs of one operation that have the same key can share a launch.
+  BatchKey Key(const char* operation) const;
+  // Of the rows alone.
+  RowCost CostPerRow() const;
+
+  // For a batch whose staged rows start the input buffer. Adds what makes logits of them to
+  // `commands`, and returns the sampler's arguments with the rows filled in.
+  kernels::SampleArgs AddLogitsStage(const Batch& batch, const Buffers& buffers,
+                                     std::vector<Command>& commands) const;
+
+  // Such as "has a NaN".
+  const char* Reason(kernels::RowStatus status) const;
+  // The error for a request that does not skip bad rows.
+  absl::Status BadRowError(int64_t row, kernels::RowStatus status) const;
+};
+
+// The fields of a request that give its rows. At most one of the tensors is set.
+struct RowFields {
+  const v1::Tensor* probs = nullptr;
+  const v1::Tensor* logits = nullptr;
+  const v1::Tensor* hidden = nullptr;
+  const std::string& weights;
+  uint64_t first_row = 0;
+};
+
+absl::StatusOr<RowSource> CheckRows(const RowFields& fields, const OpContext& context);
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_OPS_ROW_SOURCE_H_

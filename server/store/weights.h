@@ -1,0 +1,80 @@
+#ifndef WARPLINE_SERVER_STORE_WEIGHTS_H_
+#define WARPLINE_SERVER_STORE_WEIGHTS_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "server/base/errors.h"
+#include "server/engine/budget.h"
+#include "server/store/arena.h"
+#include "warpline/dtype.h"
+
+namespace warpline::server {
+
+struct Matrix {
+  DType dtype = DType::kF16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  int64_t row_bytes() const { return columns * ElementBytes(dtype); }
+  int64_t bytes() const { return rows * row_bytes(); }
+  bool operator==(const Matrix&) const = default;
+};
+
+// The error for values, not all zero, that rounding to `dtype` has made so.
+inline absl::Status RoundedAway(absl::string_view subject, DType dtype) {
+  return Invalid(subject, " rounds to zero in ", DTypeName(dtype),
+                 dtype == DType::kF16 ? ", whose smallest is 6e-08; scale it up or use bf16"
+                                      : "; scale it up");
+}
+
+// The store's block of memory on each device.
+using StoreMemory = std::vector<std::shared_ptr<std::byte>>;
+
+// A matrix with a copy on every device. Its memory is freed with the last handle, so a job that
+// holds one outlasts a delete.
+class Weights : public Matrix {
+ public:
+  Weights(const Matrix& matrix, const StoreMemory& memory, std::unique_ptr<Arena::Range> range)
+      : Matrix(matrix), memory_(memory), range_(std::move(range)) {}
+
+  int devices() const { return static_cast<int>(memory_.size()); }
+  const Arena::Range& range() const { return *range_; }
+
+  // Good for one launch only: the store may move weights between launches.
+  std::byte* data(int device) const { return memory_[device].get() + range_->offset(); }
+
+  // Lanes say what became of each part that they rounded from f32. A matrix whose values were all
+  // too small for its type is an error, which names `field`.
+  void NoteRounded(bool kept_a_value) const {
+    (kept_a_value ? kept_a_value_ : lost_a_part_) = true;
+  }
+  absl::Status CheckNotRoundedAway(absl::string_view field) const {
+    return lost_a_part_ && !kept_a_value_ ? RoundedAway(absl::StrCat(field, ": every value"), dtype)
+                                          : absl::OkStatus();
+  }
+
+  // The next three are set before anyone can find the weights.
+
+  // Empty for a B that was sent with its call.
+  std::string id;
+  // Sent for one call, and never published.
+  bool one_off = false;
+  // Counts the memory against the connection that asked for it, until it is published or free.
+  Budget::Lease share;
+
+ private:
+  const StoreMemory& memory_;
+  const std::unique_ptr<Arena::Range> range_;
+  mutable std::atomic<bool> kept_a_value_ = false;
+  mutable std::atomic<bool> lost_a_part_ = false;
+};
+
+}  // namespace warpline::server
+
+#endif  // WARPLINE_SERVER_STORE_WEIGHTS_H_
