@@ -105,7 +105,8 @@ class Server {
                 {"version", WARPLINE_VERSION},
                 {"backend", backend_->name()},
                 {"device", backend_->devices().front().name},
-                {"devices", std::ssize(backend_->devices())}});
+                {"devices", std::ssize(backend_->devices())},
+{"max_connection_age_s", static_cast<int64_t>(config_.connection_age().count())}});
     std::printf("listening on %s\n", listener_->address().c_str());
     std::fflush(stdout);
     return absl::OkStatus();

@@ -67,3 +67,11 @@ def certificates(tmp_path_factory):
 def start_faulty(start_server):
     """Starts a server whose back end obeys raw.inject."""
     return lambda *flags, **options: start_server(*flags, program="faulty-server", **options)
+
+
+@pytest.fixture
+def triton_client(server):
+    from triton_inputs import triton
+
+    with triton.InferenceServerClient(server.target) as client:
+        yield client

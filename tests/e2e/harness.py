@@ -107,6 +107,39 @@ class Certificates:
         self.server_flags = ["--tls-cert", self.server_cert, "--tls-key", self.server_key]
         self.server_flags += ["--tls-client-ca", self.ca]
 
+    def dated(self, name, valid_from, valid_until):
+        """A certificate and key for loopback or a client, valid between these seconds from now."""
+        folder = self.ca.parent
+        cert, key = self._issue(folder, name)
+        (folder / "index").write_text("")
+        (folder / "ca.conf").write_text(
+            "[ca]\ndefault_ca=d\n[d]\ndatabase=index\nnew_certs_dir=.\nserial=serial\npolicy=p\n"
+            "default_md=sha256\ncopy_extensions=copy\n[p]\ncommonName=supplied\n"
+        )
+        dates = [
+            time.strftime("%Y%m%d%H%M%SZ", time.gmtime(time.time() + seconds))
+            for seconds in (valid_from, valid_until)
+        ]
+        for command in [
+            ["req", "-new", "-key", key, "-subj", f"/CN={name}", "-out", "request"]
+            + ["-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"],
+            [
+                "ca",
+                "-batch",
+                "-config",
+                "ca.conf",
+                "-cert",
+                self.ca,
+                "-keyfile",
+                "ca.key",
+                "-notext",
+            ]
+            + ["-rand_serial", "-in", "request", "-out", cert]
+            + ["-startdate", dates[0], "-enddate", dates[1]],
+        ]:
+            subprocess.run(["openssl", *command], cwd=folder, check=True, capture_output=True)
+        return cert, key
+
     @staticmethod
     def _issue(folder, name, *options):
         cert, key = folder / f"{name}.crt", folder / f"{name}.key"

@@ -22,13 +22,19 @@ DTYPES = {
 MIB = 1 << 20
 
 
-def channel(server, *options):
-    """A connection of its own."""
-    return grpc.insecure_channel(server.target, [("grpc.use_local_subchannel_pool", 1), *options])
+def channel(server, *options, trusts=None, shows=None):
+    """A connection of its own. For TLS, it trusts some Certificates and may show a (cert, key)."""
+    options = [("grpc.use_local_subchannel_pool", 1), *options]
+    if trusts is None:
+        return grpc.insecure_channel(server.target, options)
+    identity = [path.read_bytes() for path in reversed(shows or [])]
+    credentials = grpc.ssl_channel_credentials(trusts.ca.read_bytes(), *identity)
+    options.append(("grpc.ssl_target_name_override", "localhost"))
+    return grpc.secure_channel(server.target, credentials, options)
 
 
-def connect(server, *options):
-    return WarplineServiceStub(channel(server, *options))
+def connect(server, *options, **tls):
+    return WarplineServiceStub(channel(server, *options, **tls))
 
 
 def header(array, **fields):

@@ -269,3 +269,42 @@ def test_standard_health_checks(server):
     check = channel(server).unary_unary("/grpc.health.v1.Health/Check")
     serving = b"\x08\x01"
     assert check(b"") == check(b"\x0a\x1bwarpline.v1.WarplineService") == serving
+
+
+def test_negative_ids_in_token_lists_are_padding(server):
+    def draw(ids):
+        lists = dict.fromkeys(["prompt_tokens", "output_tokens"], [{"tokens": ids}])
+        options = {"presence_penalty": [5], "repetition_penalty": [2], "temperature": [0], **lists}
+        request = pb.SampleRequest(logits=tensor([[3, 1, 2, 4]]), **options)
+        return connect(server).Sample(request).tokens
+
+    assert draw([-1, 0, -100, -(2**31)]) == draw([0]) == [3]
+    assert draw([3, -1, 0]) == [2]
+
+
+def test_allowed_ids_give_the_tokens_of_the_same_bitmask(server):
+    logits = normal(0, 4, 1000, dtype=np.float32)
+    lists = [range(500, 516), [999, -1, 0, 0], range(1000), [31, 32]]
+    bits = np.zeros((4, 1024), bool)
+    for row, ids in zip(bits, lists, strict=True):
+        row[[token for token in ids if token >= 0]] = True
+    mask = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
+    ids = [{"all": True} if len(one) == 1000 else {"tokens": one} for one in lists]
+    stub = connect(server)
+    for step in range(20):
+        draw = {"logits": tensor(logits), "seed": 1, "step": [step]}
+        tokens = stub.Sample(pb.SampleRequest(allowed_ids=ids, **draw)).tokens
+        assert tokens == stub.Sample(pb.SampleRequest(allowed_tokens=tensor(mask), **draw)).tokens
+        assert bits[range(4), tokens].all()
+    with fails(Code.INVALID_ARGUMENT, "row 0 has no mass"):
+        stub.Sample(pb.SampleRequest(logits=tensor(logits), allowed_ids=[{}]))
+
+
+def test_200000_skipped_rows_fit_a_default_stub(server):
+    probs = np.zeros((200_000, 1), np.float16)
+    probs[150_000:] = -1
+    reply = connect(server).Sample(pb.SampleRequest(probs=tensor(probs), skip_bad_rows=True))
+    assert [bad.row for bad in reply.bad_rows] == list(range(len(probs)))
+    reasons = {bad.row: bad.reason for bad in reply.bad_rows if bad.reason}
+    assert list(reasons) == [*range(10_000), 150_000]
+    assert "no mass" in reasons[9_999] and "negative" in reasons[150_000]

@@ -289,3 +289,37 @@ def test_an_expired_unary_call_never_reaches_the_device(start_faulty):
     assert blocker.result().tokens == [1]
     assert server.metric("warpline_launch_rows_sum") == 1
     assert_recovered(server)
+
+
+def test_errors_say_in_a_field_whether_to_retry(start_faulty):
+    server = start_faulty("--max-admitted-bytes", "16MiB")
+    stub = connect(server)
+    stream = Stream(stub)
+    for fault, request, retryable in [
+        ("oom", one_hot(1), True),
+        ("error", one_hot(1), False),
+        ("resume", pb.SampleRequest(probs=tensor(np.ones((90_000, 1), np.float16))), False),
+        ("resume", pb.SampleRequest(hidden=tensor([[1]]), weights="; try again"), False),
+    ]:
+        inject(server, fault)
+        error = stream.ask(sample=request).error
+        assert error.code and error.retryable == retryable
+        inject(server, fault)
+        trailers = dict(stub.Sample.future(request).trailing_metadata())
+        assert trailers.get("warpline-retryable") == ("true" if retryable else None)
+    stream.close()
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_callers_on_a_unix_socket_have_a_share_each(start_server, tmp_path, certificates, tls):
+    flags = certificates.server_flags[:4] if tls else []
+    server = start_server("--listen", f"unix:{tmp_path}/socket", "--max-streams", 8, *flags)
+    greedy, other = (connect(server, trusts=certificates if tls else None) for _ in range(2))
+    streams = [Stream(greedy) for _ in range(4)]
+    for stream in streams:
+        assert stream.ask(sample=one_hot(1)).sample.tokens == [1]
+    with fails(Code.RESOURCE_EXHAUSTED, "--max-streams"):
+        greedy.Sample(one_hot(1))
+    assert other.Sample(one_hot(2)).tokens == [2]
+    for stream in streams:
+        stream.close()

@@ -8,17 +8,12 @@ import grpc
 import numpy as np
 import pytest
 from harness import Certificates, StartError, wait_until
-from raw import Code, WarplineServiceStub, connect, fails, one_hot, pb, tensor
+from raw import Code, Stream, connect, fails, one_hot, pb, tensor
 
 
 def admitted(server, trusts=None, shows=None):
     """Whether a new connection gets an answer. Both arguments are Certificates."""
-    if trusts is None:
-        stub = connect(server)
-    else:
-        identity = [shows.client_key.read_bytes(), shows.client_cert.read_bytes()] if shows else []
-        credentials = grpc.ssl_channel_credentials(trusts.ca.read_bytes(), *identity)
-        stub = WarplineServiceStub(grpc.secure_channel(server.target, credentials))
+    stub = connect(server, trusts=trusts, shows=shows and (shows.client_cert, shows.client_key))
     try:
         return stub.Sample(one_hot(3), timeout=30).tokens == [3]
     except grpc.RpcError as error:
@@ -53,6 +48,49 @@ def test_tls_files_that_cannot_work_are_named(start_server, certificates, tmp_pa
         flags[flags.index(flag) + 1] = path
         with pytest.raises(StartError, match=f"{flag}: cannot use {path}"):
             start_server(*flags)
+
+
+@pytest.mark.parametrize(
+    ("dates", "cause"), [((-90, -60), "expired at 20"), ((3600, 7200), "is not valid until 20")]
+)
+def test_a_server_certificate_out_of_its_dates_is_named(start_server, tmp_path, dates, cause):
+    cert, key = Certificates(tmp_path).dated("dated", *dates)
+    with pytest.raises(StartError, match=f"--tls-cert: the certificate in {cert} {cause}"):
+        start_server("--tls-cert", cert, "--tls-key", key)
+
+
+@pytest.mark.parametrize("ending", ["has expired", "unable to get local issuer"])
+def test_an_open_connection_ends_with_its_certificate(start_server, tmp_path, ending):
+    ours, leaving = Certificates(tmp_path / "ours"), Certificates(tmp_path / "leaving")
+    bundle = tmp_path / "bundle.crt"
+    bundle.write_text(ours.ca.read_text() + leaving.ca.read_text())
+    server = start_server(
+        *ours.server_flags[:4], "--tls-client-ca", bundle, "--max-connection-age", 0.5
+    )
+    valid = connect(server, trusts=ours, shows=(ours.client_cert, ours.client_key))
+    lifetime = 5 if ending == "has expired" else 3600
+    doomed = connect(server, trusts=ours, shows=leaving.dated("doomed", -60, lifetime))
+    valid_stream, doomed_stream = Stream(valid), Stream(doomed)
+    assert doomed_stream.ask(sample=one_hot(1)).sample.tokens == [1]
+    if ending != "has expired":
+        bundle.write_text(ours.ca.read_text())
+
+    def doomed_stream_is_ended():
+        assert valid.Sample(one_hot(2)).tokens == [2]
+        assert valid_stream.ask(sample=one_hot(3)).sample.tokens == [3]
+        return "ending a call" in server.log()
+
+    wait_until(doomed_stream_is_ended)
+    with fails(Code.UNAVAILABLE, "no longer accepted", ending):
+        doomed_stream.read()
+    with fails(Code.UNAVAILABLE):
+        doomed.Sample(one_hot(1), timeout=30)
+    assert valid_stream.close() == []
+
+
+def test_mutual_tls_limits_the_age_of_connections_by_default(start_server, certificates):
+    assert "max_connection_age_s=240" in start_server(*certificates.server_flags).log()
+    assert "max_connection_age_s=0" in start_server().log()
 
 
 def test_only_loopback_is_served_without_mutual_tls(start_server, certificates, bin_dir):

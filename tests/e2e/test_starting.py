@@ -66,3 +66,24 @@ def test_seconds_with_a_unit_are_not_called_out_of_range(start_server):
     with pytest.raises(StartError, match=r"--stall-timeout: .*30s") as error:
         start_server("--stall-timeout", "30s")
     assert "range" not in str(error.value)
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--admin-listen"])
+def test_an_address_in_use_is_reported_before_preloading(start_server, tmp_path, flag):
+    np.save(tmp_path / "w.npy", np.ones((1, 1), np.float16))
+    with pytest.raises(StartError, match=f"{flag}: .*in use") as error:
+        start_server(flag, start_server().target, "--preload", f"head={tmp_path}/w.npy")
+    assert "preloading" not in str(error.value)
+
+
+def test_numbers_in_flags_are_decimal(start_server):
+    server = start_server(
+        *("--lanes", "010", "--devices", "00,0", "--max-streams", "08"),
+        *("--max-weights-bytes", "010MiB", "--max-admitted-bytes", "01048576"),
+    )
+    assert server.metric("warpline_lanes") == 20
+    assert server.metric("warpline_weights_limit_bytes") == 10 << 20
+    assert server.metric("warpline_admitted_limit_bytes") == 1 << 20
+    for flag, value in ("--lanes", "0x10"), ("--lanes", "1.5"), ("--stall-timeout", "nan"):
+        with pytest.raises(StartError, match=flag):
+            start_server(flag, value)

@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 import warpline
 from markdown import code_blocks
+from triton_inputs import inputs, triton
 from warpline.v1 import warpline_pb2 as pb
 from warpline.v1 import warpline_pb2_grpc
-
-triton = pytest.importorskip("tritonclient.grpc", reason="runs in .venv-triton")
 
 rng = np.random.default_rng(0)
 LOGITS = rng.standard_normal((5, 1000), np.float32)
@@ -34,22 +33,14 @@ def server(start_shared_server, tmp_path_factory):
 
 
 @pytest.fixture
-def client(server):
-    with triton.InferenceServerClient(server.target) as client:
-        yield client
+def client(triton_client):
+    return triton_client
 
 
 @pytest.fixture
 def native(server):
     with warpline.Client(server.target) as client:
         yield client
-
-
-def inputs(**arrays):
-    return [
-        triton.InferInput(name, x.shape, triton.np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
-        for name, x in arrays.items()
-    ]
 
 
 def test_health_metadata_and_configuration(client, native):
