@@ -1,13 +1,13 @@
 #include "warpline/client.h"
 
-#include <cstdlib>
+#include <type_traits>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "client/calls/operations.h"
 #include "client/runtime/async_calls.h"
+#include "client/runtime/fork_guard.h"
+#include "client/transport/target.h"
 #include "client/weights/weights_source.h"
 #include "tensor/status_macros.h"
 
@@ -16,6 +16,7 @@ namespace {
 
 using client::CallContext;
 using client::ClientCore;
+using client::ForkGuard;
 using client::WeightsContent;
 
 absl::Status CheckRange(const char* field, int64_t value, int64_t most) {
@@ -23,31 +24,17 @@ absl::Status CheckRange(const char* field, int64_t value, int64_t most) {
   return absl::InvalidArgumentError(absl::StrCat(field, ": got ", value, ", expected 1 to ", most));
 }
 
-// gRPC would take a port's leading digits modulo 65,536, and connect to whatever is there.
-absl::Status CheckTarget(absl::string_view target) {
-  if (target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
-  if (absl::StartsWith(target, "unix:") || absl::StartsWith(target, "unix-abstract:")) {
-    return absl::OkStatus();
-  }
-  for (const absl::string_view address : absl::StrSplit(target, absl::ByAnyChar(",/"))) {
-    const size_t colon = address.rfind(':');
-    if (colon == address.npos || absl::EndsWith(address, "]")) continue;
-    const std::string text(address.substr(colon + 1));
-    char* end = nullptr;
-    const int64_t port = std::strtoll(text.c_str(), &end, 10);
-    if (end != text.c_str()) WARPLINE_RETURN_IF_ERROR(CheckRange("the target's port", port, 65535));
-  }
-  return absl::OkStatus();
-}
-
-// Every call that borrows goes through here.
+// Runs `body`, and waits until gRPC has let go of the caller's memory.
 auto Complete(CallContext& call, const auto& body) {
   auto result = body(call);
   call.AwaitBorrowed();
   return result;
 }
 
-auto Block(const CallOptions& options, const auto& body) {
+// Every blocking call goes through here.
+template <typename Body>
+std::invoke_result_t<Body, CallContext&> Block(const CallOptions& options, const Body& body) {
+  WARPLINE_RETURN_IF_ERROR(ForkGuard::Check());
   CallContext call(options);
   return Complete(call, body);
 }
@@ -59,6 +46,11 @@ Pending<T> Start(client::AsyncCalls& calls, const CallOptions& options,
   const auto call = std::make_shared<CallContext>(options);
   const auto promise = std::make_shared<std::promise<absl::StatusOr<T>>>();
   Pending<T> pending(promise->get_future(), [call] { call->Cancel(); });
+  if (const absl::Status forked = ForkGuard::Check(); !forked.ok()) {
+    if (done) done(forked);
+    promise->set_value(forked);
+    return pending;
+  }
   calls.Start(call, [call, promise, done = std::move(done), body = std::move(body)] {
     absl::StatusOr<T> result = Complete(*call, body);
     if (done) done(result);
@@ -70,28 +62,36 @@ Pending<T> Start(client::AsyncCalls& calls, const CallOptions& options,
 absl::StatusOr<Weights> PutContent(ClientCore& core, absl::StatusOr<WeightsContent> content,
                                    const CallOptions& options) {
   WARPLINE_RETURN_IF_ERROR(content.status());
+  content->piece_bytes = core.options.piece_bytes;
   TensorInfo info;
+  std::vector<size_t> fingerprints;
+  client::Lacking lacking;
   WARPLINE_RETURN_IF_ERROR(Block(options, [&](CallContext& call) {
-    return core.RetryOnStream(call, [&](client::StreamPool::Lease& lease) -> absl::Status {
-      WARPLINE_ASSIGN_OR_RETURN(info, PutWeights(core, call, lease, *content));
+    return core.RetryOnStream(call, lacking, [&](client::StreamPool::Lease& lease) -> absl::Status {
+      fingerprints.clear();
+      WARPLINE_ASSIGN_OR_RETURN(info, PutWeights(call, lease, *content, &fingerprints));
       return absl::OkStatus();
     });
   }));
+  content->fingerprints = std::make_shared<std::vector<size_t>>(std::move(fingerprints));
   return WeightsSource::Lasting(*std::move(content), std::move(info));
 }
 
 }  // namespace
 
+absl::Status internal::CheckNotForked() { return ForkGuard::Check(); }
+
 struct Client::Impl {
   explicit Impl(std::shared_ptr<ClientCore> shared)
       : core(std::move(shared)), async(core->options.max_async_calls) {}
 
-  const std::shared_ptr<ClientCore> core;  // Temporaries share it.
+  const std::shared_ptr<ClientCore> core;  // Temporaries and holds share it.
   client::AsyncCalls async;
 };
 
 absl::StatusOr<Client> Client::Create(ClientOptions options) {
-  WARPLINE_RETURN_IF_ERROR(CheckTarget(options.target));
+  WARPLINE_RETURN_IF_ERROR(ForkGuard::Check());
+  WARPLINE_RETURN_IF_ERROR(client::CheckTarget(options.target));
   WARPLINE_RETURN_IF_ERROR(CheckRange("connections", options.connections, 256));
   WARPLINE_RETURN_IF_ERROR(CheckRange("piece_bytes", options.piece_bytes, int64_t{1} << 30));
   WARPLINE_RETURN_IF_ERROR(CheckRange("max_async_calls", options.max_async_calls, 4096));
@@ -100,15 +100,18 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
       std::make_shared<ClientCore>(std::move(options), std::move(transport))));
 }
 
-Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+void Client::Deleter::operator()(Impl* impl) const {
+  if (!ForkGuard::Forked()) delete impl;  // Its threads and sockets are the parent's.
+}
+
+Client::Client(std::unique_ptr<Impl> impl) : impl_(impl.release()) {}
 Client::Client(Client&&) noexcept = default;
 Client& Client::operator=(Client&&) noexcept = default;
 Client::~Client() = default;
 
 absl::StatusOr<SampleResult> Client::Sample(const SampleArgs& args,
                                             const CallOptions& options) const {
-  return Block(options,
-               [&](CallContext& call) { return client::Sample(*impl_->core, call, args); });
+  return Block(options, [&](CallContext& call) { return client::Sample(impl_->core, call, args); });
 }
 
 absl::StatusOr<GemmResult> Client::Gemm(const GemmArgs& args, const CallOptions& options) const {
@@ -119,7 +122,7 @@ Pending<SampleResult> Client::SampleAsync(SampleArgs args, const CallOptions& op
                                           Pending<SampleResult>::Callback done) const {
   return Start<SampleResult>(impl_->async, options, std::move(done),
                              [impl = impl_.get(), args = std::move(args)](CallContext& call) {
-                               return client::Sample(*impl->core, call, args);
+                               return client::Sample(impl->core, call, args);
                              });
 }
 
@@ -153,19 +156,23 @@ absl::StatusOr<Weights> Client::Temporary(MatrixReader matrix, DType f32_as) con
   return WeightsSource::Temporary(std::move(content), impl_->core);
 }
 
+absl::StatusOr<Weights> Client::Hold(const std::string& id_or_name,
+                                     const CallOptions& options) const {
+  return Block(options, [&](CallContext& call) {
+    return WeightsSource::Hold(impl_->core, call, id_or_name);
+  });
+}
+
 absl::StatusOr<std::vector<TensorInfo>> Client::List(const CallOptions& options) const {
-  CallContext call(options);
-  return client::List(*impl_->core, call);
+  return Block(options, [&](CallContext& call) { return client::List(*impl_->core, call); });
 }
 
 absl::Status Client::Delete(const std::string& id, const CallOptions& options) const {
-  CallContext call(options);
-  return client::Delete(*impl_->core, call, id);
+  return Block(options, [&](CallContext& call) { return client::Delete(*impl_->core, call, id); });
 }
 
 absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
-  CallContext call(options);
-  return client::Info(*impl_->core, call);
+  return Block(options, [&](CallContext& call) { return client::Info(*impl_->core, call); });
 }
 
 }  // namespace warpline

@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/calls/operations.h"
-#include "client/calls/pieces.h"
+#include "client/calls/run_pieces.h"
 #include "client/weights/weights_source.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
@@ -17,21 +17,24 @@ absl::Status WrongResultShape(const GemmArgs& args, int64_t n) {
                    ShapeText({args.a.rows, n})));
 }
 
-// Checks here what the server could only report in terms of a piece.
-absl::Status Check(const GemmArgs& args) {
-  const bool has_source = WeightsSource::Of(args.weights) != nullptr;
-  if (args.b.has_value() == (has_source || !args.weights.id().empty())) {
+absl::Status CheckArguments(const GemmArgs& args) {
+  const bool has_weights = WeightsSource::Of(args.weights) != nullptr || !args.weights.id().empty();
+  if (args.b.has_value() == has_weights) {
     return absl::InvalidArgumentError("gemm: set exactly one of b and weights");
   }
   const MutableMatrixView& c = args.c;
   WARPLINE_RETURN_IF_ERROR(CheckMatrix("a", args.a));
   WARPLINE_RETURN_IF_ERROR(CheckMatrix("c", {c.dtype, c.rows, c.columns, c.data}));
-  if (args.b) WARPLINE_RETURN_IF_ERROR(CheckMatrix("b", *args.b));
+  return args.b ? CheckMatrix("b", *args.b) : absl::OkStatus();
+}
 
+// Checks here what the server could only report in terms of a piece.
+absl::Status CheckShapes(const GemmArgs& args, const Weights& weights) {
+  const MutableMatrixView& c = args.c;
   int64_t n = c.columns;
-  if (args.b || has_source) {
-    n = args.b ? args.b->rows : args.weights.info().rows;
-    const int64_t k = args.b ? args.b->columns : args.weights.info().columns;
+  if (args.b || WeightsSource::Of(weights) != nullptr) {
+    n = args.b ? args.b->rows : weights.info().rows;
+    const int64_t k = args.b ? args.b->columns : weights.info().columns;
     if (k != args.a.columns) {
       return absl::InvalidArgumentError(
           absl::StrCat("gemm: a is ", ShapeText({args.a.rows, args.a.columns}), " but b is ",
@@ -42,7 +45,7 @@ absl::Status Check(const GemmArgs& args) {
 }
 
 // Copies the replies for `rows` into the caller's result.
-absl::StatusOr<v1::Timing> ReceiveRows(CallContext& call, StreamPool::Lease& lease,
+absl::StatusOr<PieceReply> ReceiveRows(CallContext& call, StreamPool::Lease& lease,
                                        const GemmArgs& args, RowRange rows) {
   const int64_t row_bytes = RowBytes(args.c);
   for (;;) {
@@ -58,28 +61,21 @@ absl::StatusOr<v1::Timing> ReceiveRows(CallContext& call, StreamPool::Lease& lea
       return absl::InternalError("the server's reply does not have the rows that were asked for");
     }
     CopyBytes(bytes, static_cast<char*>(args.c.data) + rows.first * row_bytes);
-    if (reply.message.done()) return gemm.timing();
+    if (reply.message.done()) return PieceReply{gemm.timing(), gemm.weights()};
     rows = {rows.first + shape[0], rows.count - shape[0]};
   }
 }
 
-}  // namespace
+Pieces Cut(const ClientCore& core, const GemmArgs& args) {
+  return {core.options, args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c))};
+}
 
-absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
-                                const GemmArgs& args) {
-  WARPLINE_RETURN_IF_ERROR(Check(args));
-  Pieces pieces(*core, args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c)));
-  const bool b_is_temporary = args.b && (pieces.width() > 1 || args.b->rows * RowBytes(*args.b) >
-                                                                   core->options.piece_bytes);
-  Weights weights = args.weights;
-  if (b_is_temporary) {
-    const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
-    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content, WeightsContent::From("b", *args.b, f32_as));
-    weights = WeightsSource::Temporary(std::move(content), core);
-  }
-
+// `weights` take the place of those in `args`. If there are none, B goes with each piece.
+absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const GemmArgs& args,
+                                    const Weights& weights) {
+  WARPLINE_RETURN_IF_ERROR(CheckShapes(args, weights));
   const auto run = [&](StreamPool::Lease& lease, RowRange rows,
-                       const std::string& weights_id) -> absl::StatusOr<v1::Timing> {
+                       const std::string& weights_id) -> absl::StatusOr<PieceReply> {
     Request request;
     v1::GemmRequest& gemm = *request.message.mutable_gemm();
     request.Attach(call, args.a, rows, *gemm.mutable_a());
@@ -89,14 +85,37 @@ absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallCon
       gemm.set_weights(weights_id);
     }
     gemm.set_result_dtype(static_cast<v1::DType>(args.c.dtype));
+    gemm.set_refuse_overflow(args.refuse_overflow);
     gemm.set_first_row(args.first_row + rows.first);
     WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
     return ReceiveRows(call, lease, args, rows);
   };
-  const absl::StatusOr<Timing> timing = RunPieces(*core, call, pieces, weights, run);
-  if (b_is_temporary) WeightsSource::Of(weights)->Drop(call);
-  WARPLINE_RETURN_IF_ERROR(timing.status());
-  return GemmResult{*timing};
+  Pieces pieces = Cut(core, args);
+  WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core, call, pieces, weights, run));
+  return GemmResult{done.timing, std::move(done.weights)};
+}
+
+}  // namespace
+
+absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                                const GemmArgs& args) {
+  WARPLINE_RETURN_IF_ERROR(CheckArguments(args));
+  const bool several = Cut(*core, args).several();
+  absl::StatusOr<GemmResult> result;
+  if (args.b && (several || args.b->rows * RowBytes(*args.b) > core->options.piece_bytes)) {
+    const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
+    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content, WeightsContent::From("b", *args.b, f32_as));
+    const Weights temporary = WeightsSource::Temporary(std::move(content), core);
+    result = Multiply(*core, call, args, temporary);
+    WeightsSource::Of(temporary)->Release(call);
+    return result;
+  }
+  WARPLINE_RETURN_IF_ERROR(
+      WithOneVersion(core, call, args.weights, several, [&](const Weights& weights) {
+        result = Multiply(*core, call, args, weights);
+        return result.status();
+      }));
+  return result;
 }
 
 }  // namespace warpline::client

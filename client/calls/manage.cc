@@ -1,6 +1,7 @@
 // The unary calls. Each attempt has a channel to itself, so that round_robin takes successive
 // requests to each replica in turn.
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -13,10 +14,11 @@
 namespace warpline::client {
 namespace {
 
-// Replicas connect one by one, so a turn with nothing new may have been too early to be complete.
+// Replicas connect one by one, so a full turn that finds no new one may have come too early. This
+// many more requests are made before the count is trusted.
 constexpr size_t kSpareQuestions = 8;
 
-// A target that is written for several replicas also gives them time.
+// A target that is written for several replicas also waits for them to connect.
 absl::Duration TimeToConnect(const std::string& target) {
   const bool several = target.starts_with("dns:") || target.find(',') != std::string::npos;
   return absl::Milliseconds(several ? 250 : 0);
@@ -97,7 +99,13 @@ absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext
   WARPLINE_RETURN_IF_ERROR(ForEachReplica(core, call, [&](Replicas& replicas) -> absl::Status {
     WARPLINE_ASSIGN_OR_RETURN(const auto response, replicas.AskNext<v1::ListTensorsResponse>(
                                                        "ListTensors", v1::ListTensorsRequest()));
-    for (const v1::TensorInfo& info : response.tensors()) by_id[info.id()] = FromProto(info);
+    for (const v1::TensorInfo& info : response.tensors()) {
+      std::vector<std::string>& names =
+          by_id.try_emplace(info.id(), FromProto(info)).first->second.names;
+      for (const std::string& name : info.names()) {
+        if (std::ranges::count(names, name) == 0) names.push_back(name);
+      }
+    }
     return absl::OkStatus();
   }));
   std::vector<TensorInfo> tensors;

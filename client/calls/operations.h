@@ -13,7 +13,8 @@
 
 namespace warpline::client {
 
-absl::StatusOr<SampleResult> Sample(ClientCore& core, CallContext& call, const SampleArgs& args);
+absl::StatusOr<SampleResult> Sample(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                                    const SampleArgs& args);
 absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args);
 

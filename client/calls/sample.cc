@@ -5,8 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "client/calls/allowed_mask.h"
 #include "client/calls/operations.h"
-#include "client/calls/pieces.h"
+#include "client/calls/run_pieces.h"
+#include "client/weights/weights_source.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -40,6 +42,8 @@ absl::Status CheckLengths(const SampleArgs& args, int64_t rows) {
       {"temperature", args.temperature.size()},
       {"step", args.step.size()},
       {"allowed_tokens", args.allowed_tokens ? args.allowed_tokens->rows : 0},
+      {"allowed_bitmask", args.allowed_bitmask ? args.allowed_bitmask->rows : 0},
+      {"allowed_ids", args.allowed_ids.size()},
       {"logit_bias", args.logit_bias.size()},
       {"prompt_tokens", args.prompt_tokens.size()},
       {"output_tokens", args.output_tokens.size()},
@@ -57,16 +61,7 @@ absl::Status CheckLengths(const SampleArgs& args, int64_t rows) {
                                                    " values for ", rows,
                                                    " rows; give one for each row"));
   }
-  return args.allowed_tokens ? CheckMatrix("allowed_tokens", *args.allowed_tokens)
-                             : absl::OkStatus();
-}
-
-// What a row's own mask and its log-probabilities add to it.
-int64_t OptionBytes(const SampleArgs& args) {
-  constexpr int64_t kLogprobBytes = 32;  // As the server counts them against its memory.
-  const auto& mask = args.allowed_tokens;
-  return (mask && mask->rows > 1 ? RowBytes(*mask) : 0) +
-         kLogprobBytes * std::max(args.logprobs.value_or(0), 0);
+  return absl::OkStatus();
 }
 
 // What each row's own token lists add to it. Empty if no row has its own.
@@ -78,6 +73,7 @@ std::vector<int64_t> ListBytes(const SampleArgs& args) {
     for (size_t row = 0; row < lists.size(); ++row) bytes[row] += 4 * words(lists[row]);
   };
   add(args.logit_bias, [](const LogitBias& bias) { return 2 * std::ssize(bias.tokens); });
+  add(args.allowed_ids, [](const AllowedIds& ids) { return std::ssize(ids.tokens); });
   add(args.prompt_tokens, std::ranges::ssize);
   add(args.output_tokens, std::ranges::ssize);
   return bytes;
@@ -94,6 +90,13 @@ absl::Span<const T> Cut(const std::vector<T>& values, RowRange rows) {
 
 void Append(const auto& values, auto* field) { field->Add(values.begin(), values.end()); }
 
+// Negative ids are padding. The server would skip them, but each takes ten bytes on the wire.
+void AppendIds(const std::vector<int32_t>& ids, google::protobuf::RepeatedField<int32_t>* field) {
+  for (const int32_t id : ids) {
+    if (id >= 0) field->Add(id);
+  }
+}
+
 void SetOptions(const SampleArgs& args, RowRange rows, v1::SampleRequest& sample) {
   Append(Cut(args.top_k, rows), sample.mutable_top_k());
   Append(Cut(args.top_p, rows), sample.mutable_top_p());
@@ -104,16 +107,21 @@ void SetOptions(const SampleArgs& args, RowRange rows, v1::SampleRequest& sample
   Append(Cut(args.repetition_penalty, rows), sample.mutable_repetition_penalty());
   Append(Cut(args.frequency_penalty, rows), sample.mutable_frequency_penalty());
   Append(Cut(args.presence_penalty, rows), sample.mutable_presence_penalty());
+  for (const AllowedIds& ids : Cut(args.allowed_ids, rows)) {
+    v1::AllowedIds& added = *sample.add_allowed_ids();
+    AppendIds(ids.tokens, added.mutable_tokens());
+    added.set_all(ids.all);
+  }
   for (const LogitBias& bias : Cut(args.logit_bias, rows)) {
     v1::LogitBias& added = *sample.add_logit_bias();
     Append(bias.tokens, added.mutable_tokens());
     Append(bias.values, added.mutable_values());
   }
   for (const auto& tokens : Cut(args.prompt_tokens, rows)) {
-    Append(tokens, sample.add_prompt_tokens()->mutable_tokens());
+    AppendIds(tokens, sample.add_prompt_tokens()->mutable_tokens());
   }
   for (const auto& tokens : Cut(args.output_tokens, rows)) {
-    Append(tokens, sample.add_output_tokens()->mutable_tokens());
+    AppendIds(tokens, sample.add_output_tokens()->mutable_tokens());
   }
   sample.set_first_row(args.first_row + rows.first);
   sample.set_skip_bad_rows(args.skip_bad_rows);
@@ -123,21 +131,33 @@ void SetOptions(const SampleArgs& args, RowRange rows, v1::SampleRequest& sample
 void Collect(const v1::SampleResponse& piece, SampleResult& result) {
   result.tokens.insert(result.tokens.end(), piece.tokens().begin(), piece.tokens().end());
   result.logprobs.insert(result.logprobs.end(), piece.logprobs().begin(), piece.logprobs().end());
-  for (const v1::BadRow& bad : piece.bad_rows())
-    result.bad_rows.push_back({bad.row(), bad.reason()});
+  for (const v1::BadRow& bad : piece.bad_rows()) {
+    const bool repeats = bad.reason().empty() && !result.bad_rows.empty();
+    result.bad_rows.push_back({bad.row(), repeats ? result.bad_rows.back().reason : bad.reason()});
+  }
   for (const v1::TopLogprobs& top : piece.top_logprobs()) {
     result.top_logprobs.push_back({{top.tokens().begin(), top.tokens().end()},
                                    {top.logprobs().begin(), top.logprobs().end()}});
   }
 }
 
-}  // namespace
+Pieces CutRows(const ClientCore& core, const SampleArgs& args, const MatrixView& matrix,
+               const AllowedMask& mask) {
+  constexpr int64_t kLogprobBytes = 32;  // As the server counts them against its memory.
+  const int64_t logprob_bytes = kLogprobBytes * std::max(args.logprobs.value_or(0), 0);
+  return {core.options, matrix.rows, RowBytes(matrix) + mask.row_bytes() + logprob_bytes,
+          ListBytes(args)};
+}
 
-absl::StatusOr<SampleResult> Sample(ClientCore& core, CallContext& call, const SampleArgs& args) {
-  WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
+// `weights` take the place of those in `args`.
+absl::StatusOr<SampleResult> Draw(ClientCore& core, CallContext& call, const SampleArgs& args,
+                                  const Input& input, const Weights& weights) {
   const MatrixView& matrix = *input.matrix;
-  WARPLINE_RETURN_IF_ERROR(CheckLengths(args, matrix.rows));
-
+  AllowedMask mask(args);
+  if (!args.hidden || WeightsSource::Of(weights) != nullptr) {
+    WARPLINE_RETURN_IF_ERROR(
+        mask.SetVocabulary(args.hidden ? weights.info().rows : matrix.columns));
+  }
   SampleResult result{.seed = args.seed};
   const bool fresh_seed = !args.seed && args.row_seeds.empty();
   if (fresh_seed) result.seed = RandomBits();
@@ -145,13 +165,11 @@ absl::StatusOr<SampleResult> Sample(ClientCore& core, CallContext& call, const S
   std::mutex mutex;
   std::map<int64_t, v1::SampleResponse> responses;
   const auto run = [&](StreamPool::Lease& lease, RowRange rows,
-                       const std::string& weights_id) -> absl::StatusOr<v1::Timing> {
+                       const std::string& weights_id) -> absl::StatusOr<PieceReply> {
     Request request;
     v1::SampleRequest& sample = *request.message.mutable_sample();
     request.Attach(call, matrix, rows, *(sample.*input.tensor)());
-    if (const auto& mask = args.allowed_tokens) {
-      request.Attach(call, *mask, PartOf(mask->rows, rows), *sample.mutable_allowed_tokens());
-    }
+    WARPLINE_RETURN_IF_ERROR(mask.Attach(call, rows, request));
     sample.set_weights(weights_id);
     SetOptions(args, rows, sample);
     if (result.seed) sample.set_seed(*result.seed);
@@ -162,11 +180,33 @@ absl::StatusOr<SampleResult> Sample(ClientCore& core, CallContext& call, const S
       return absl::InternalError("the server's reply does not have a token for each row");
     }
     const std::lock_guard lock(mutex);
-    return (responses[rows.first] = std::move(*reply.message.mutable_sample())).timing();
+    const auto& kept = responses[rows.first] = std::move(*reply.message.mutable_sample());
+    return PieceReply{kept.timing(), kept.weights()};
   };
-  Pieces pieces(core, matrix.rows, RowBytes(matrix) + OptionBytes(args), ListBytes(args));
-  WARPLINE_ASSIGN_OR_RETURN(result.timing, RunPieces(core, call, pieces, args.weights, run));
+  Pieces pieces = CutRows(core, args, matrix, mask);
+  WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core, call, pieces, weights, run));
+  result.timing = done.timing;
+  result.weights = std::move(done.weights);
   for (const auto& [first_row, response] : responses) Collect(response, result);
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<SampleResult> Sample(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                                    const SampleArgs& args) {
+  WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
+  WARPLINE_RETURN_IF_ERROR(CheckLengths(args, input.matrix->rows));
+  const AllowedMask mask(args);
+  WARPLINE_RETURN_IF_ERROR(mask.CheckForm());
+  const bool hold = args.hidden &&
+                    (mask.needs_vocabulary() || CutRows(*core, args, *args.hidden, mask).several());
+  absl::StatusOr<SampleResult> result;
+  WARPLINE_RETURN_IF_ERROR(
+      WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {
+        result = Draw(*core, call, args, input, weights);
+        return result.status();
+      }));
   return result;
 }
 

@@ -3,7 +3,7 @@ find_package(nlohmann_json REQUIRED)
 
 warpline_library(commands
   SOURCES bench.cc console.cc gemm.cc load.cc matrix_file.cc output_file.cc reference.cc row_options.cc
-          remote.cc sample.cc store.cc synthetic.cc verify.cc
+          remote.cc sample.cc store.cc synthetic.cc verify.cc watchdog.cc
   PUBLIC warpline_client warpline_tensor_file
   PRIVATE absl::str_format nlohmann_json::nlohmann_json Threads::Threads)
 # One unit takes half the time to compile.

@@ -32,11 +32,13 @@ absl::StatusOr<Workload> PrepareWorkload(const Remote& remote, const BenchFlags&
   constexpr int64_t kMaxCallBytes = int64_t{16} << 30;
   const bool samples = flags.job == "probs" || flags.job == "hidden";
   TensorInfo b = {.rows = samples ? flags.vocabulary : flags.n, .columns = flags.k};
+  Weights held;
   if (!flags.weights.empty()) {
     if (flags.job != "hidden" && flags.job != "gemm") {
       return absl::InvalidArgumentError("--weights goes with --job hidden or --job gemm");
     }
-    WARPLINE_ASSIGN_OR_RETURN(b, remote.FindWeights(flags.weights));
+    WARPLINE_ASSIGN_OR_RETURN(held, remote.Hold(flags.weights));
+    b = held.info();
   }
   const int64_t held_rows = flags.rows + (flags.job == "gemm-inline" ? b.rows : 0);
   if (held_rows * (flags.job == "hidden" ? b.columns : b.rows + b.columns) * 2 > kMaxCallBytes) {
@@ -46,8 +48,7 @@ absl::StatusOr<Workload> PrepareWorkload(const Remote& remote, const BenchFlags&
   if (flags.job == "probs")
     return Workload{samples, RandomProbabilities(flags.rows, b.rows), b.rows};
 
-  Workload job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows,
-                  Weights(b.id)};
+  Workload job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows, held};
   const MatrixReader random = RandomWeights(b.rows, b.columns);
   if (flags.job == "gemm-inline") {
     WARPLINE_ASSIGN_OR_RETURN(job.one_off, Matrix::Read(random, 0, b.rows));

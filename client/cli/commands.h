@@ -26,25 +26,31 @@ struct GemmFlags {
   bool f32_result = false;
 };
 
-// An empty string is a flag that was not given.
+// A value or the name of a file, if the flag was given.
+using ValueOrFile = std::optional<std::string>;
+
 struct SampleFlags {
+  // These four are empty if they were not given.
   std::string probs;
   std::string logits;
   std::string hidden;
   std::string weights;
-  std::string top_k;
-  std::string top_p;
-  std::string min_p;
-  std::string temperature;
-  std::string seed;
-  std::string step;
-  std::string allowed_tokens;
-  std::string logit_bias;
-  std::string prompt_tokens;
-  std::string output_tokens;
-  std::string repetition_penalty;
-  std::string frequency_penalty;
-  std::string presence_penalty;
+
+  ValueOrFile top_k;
+  ValueOrFile top_p;
+  ValueOrFile min_p;
+  ValueOrFile temperature;
+  ValueOrFile seed;
+  ValueOrFile step;
+  ValueOrFile allowed_tokens;
+  ValueOrFile allowed_ids;
+  ValueOrFile allowed_bitmask;
+  ValueOrFile logit_bias;
+  ValueOrFile prompt_tokens;
+  ValueOrFile output_tokens;
+  ValueOrFile repetition_penalty;
+  ValueOrFile frequency_penalty;
+  ValueOrFile presence_penalty;
   uint64_t first_row = 0;
   bool skip_bad_rows = false;
   std::optional<int32_t> logprobs;

@@ -39,10 +39,29 @@ Matrix Widened(const Matrix& matrix) {
   return wide;
 }
 
-absl::Status WriteProduct(const Remote& remote, const GemmFlags& flags, const MatrixReader& a,
-                          const Weights& b, int64_t n) {
-  const bool safetensors = absl::EndsWith(flags.out, ".safetensors");
-  const DType result = flags.f32_result ? DType::kF32 : a.dtype;
+// The server's advice names a field of the request, which the user knows as a flag.
+absl::Status NameTheFlag(const absl::Status& status) {
+  if (!absl::StrContains(status.message(), "result_dtype")) return status;
+  return {status.code(), absl::StrCat(status.message(), " (pass --f32-result)")};
+}
+
+struct Multiplication {
+  const GemmFlags& flags;
+  OutputFile& out;
+  std::shared_ptr<const TensorFile> a;
+  DType dtype;  // Of the operands, once they are rounded.
+  Weights b;
+};
+
+// Sets `exposed` once some of the result is out for good.
+absl::Status WriteProduct(const Remote& remote, const Multiplication& job, bool& exposed) {
+  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader a,
+                            ReadAs(remote, job.a, job.dtype, MustSurvive::kEachRow));
+  const int64_t n = job.b.info().rows;
+  const bool safetensors = job.out.destination().safetensors;
+  const DType result = job.flags.f32_result ? DType::kF32 : a.dtype;
+  // Infinity is a fair answer only in a type that the user chose.
+  const bool we_chose_type = !job.flags.f32_result && !job.flags.dtype && !IsHalf(job.a->dtype());
   const bool widen = result == DType::kBF16 && !safetensors;
   if (widen) {
     Note(
@@ -52,21 +71,25 @@ absl::Status WriteProduct(const Remote& remote, const GemmFlags& flags, const Ma
   const DType saved = widen ? DType::kF32 : result;
   WARPLINE_RETURN_IF_ERROR(TensorBytes(saved, {a.rows, n}).status());
 
-  OutputFile out(flags.out);
-  WARPLINE_RETURN_IF_ERROR(out.Open());
-  WARPLINE_RETURN_IF_ERROR(out.Write(safetensors ? SafetensorsHeader("c", saved, a.rows, n)
-                                                 : NpyHeader(saved, a.rows, n)));
+  OutputFile& out = job.out;
+  WARPLINE_RETURN_IF_ERROR(out.Start());
   const auto multiply = [&](Slab slab) -> absl::StatusOr<Matrix> {
     WARPLINE_ASSIGN_OR_RETURN(const Matrix rows, Matrix::Read(a, slab.first, slab.rows));
     Matrix c(result, slab.rows, n);
     const GemmArgs args = {.a = rows.view(),
-                           .weights = b,
+                           .weights = job.b,
                            .c = c.mutable_view(),
-                           .first_row = static_cast<uint64_t>(slab.first)};
-    WARPLINE_RETURN_IF_ERROR(remote.client.Gemm(args, remote.call).status());
+                           .first_row = static_cast<uint64_t>(slab.first),
+                           .refuse_overflow = we_chose_type};
+    WARPLINE_RETURN_IF_ERROR(NameTheFlag(remote.client.Gemm(args, remote.call).status()));
     return widen ? Widened(c) : std::move(c);
   };
+  // The header waits for the first rows, so that an early failure writes nothing to a pipe.
+  std::string header =
+      safetensors ? SafetensorsHeader("c", saved, a.rows, n) : NpyHeader(saved, a.rows, n);
   const auto write = [&](const Matrix& c) {
+    WARPLINE_RETURN_IF_ERROR(out.Write(std::exchange(header, {})));
+    exposed = out.exposed();
     return out.Write({static_cast<const char*>(c.view().data), static_cast<size_t>(c.bytes())});
   };
   const int64_t row_bytes = a.columns * ElementBytes(a.dtype) + n * ElementBytes(saved);
@@ -78,27 +101,35 @@ absl::Status WriteProduct(const Remote& remote, const GemmFlags& flags, const Ma
 
 absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
   WARPLINE_ASSIGN_OR_RETURN(const auto a_file, OpenFloats(flags.a));
-  Product product = {"a", AsRequested(*a_file, flags), "b"};
+  const TensorInfo a = AsRequested(*a_file, flags);
+  const TlsOptions tls = options.client.tls.value_or(TlsOptions());
+  std::vector<InputPath> inputs = {{"--a", a_file->path()},
+                                   {"--tls-ca", tls.ca},
+                                   {"--tls-cert", tls.cert},
+                                   {"--tls-key", tls.key}};
   std::shared_ptr<const TensorFile> b_file;
+  DType b_dtype = DType::kF16;
   if (!flags.b.empty()) {
     WARPLINE_ASSIGN_OR_RETURN(b_file, OpenFloats(flags.b));
-    product.right = AsRequested(*b_file, flags);
-    WARPLINE_RETURN_IF_ERROR(CheckProduct(product).status());
-    NoteIfSwapped(product.left, product.right);
+    const TensorInfo b = AsRequested(*b_file, flags);
+    WARPLINE_ASSIGN_OR_RETURN(b_dtype, CheckProduct({"a", a, "b", b}));
+    NoteIfSwapped(a, b);
+    inputs.push_back({"--b", b_file->path()});
   }
+  WARPLINE_ASSIGN_OR_RETURN(const Destination destination, Destination::Resolve(flags.out, inputs));
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  OutputFile out(destination);
   if (b_file == nullptr) {
-    product.right_name = "weights";
-    WARPLINE_ASSIGN_OR_RETURN(product.right, remote.FindWeights(flags.weights));
+    return remote.WithWeights(flags.weights, [&](const Weights& b, bool& exposed) {
+      WARPLINE_ASSIGN_OR_RETURN(const DType dtype, CheckProduct({"a", a, "weights", b.info()}));
+      return WriteProduct(remote, {flags, out, a_file, dtype, b}, exposed);
+    });
   }
-  WARPLINE_ASSIGN_OR_RETURN(const DType dtype, CheckProduct(product));
-  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader a, ReadAs(remote, a_file, dtype));
-  Weights b(product.right.id);
-  if (b_file != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(remote, b_file, dtype));
-    WARPLINE_ASSIGN_OR_RETURN(b, remote.client.Temporary(std::move(reader)));
-  }
-  return WriteProduct(remote, flags, a, b, product.right.rows);
+  WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader,
+                            ReadAs(remote, b_file, b_dtype, MustSurvive::kTheMatrix));
+  WARPLINE_ASSIGN_OR_RETURN(const Weights b, remote.client.Temporary(std::move(reader)));
+  bool exposed = false;
+  return WriteProduct(remote, {flags, out, a_file, b_dtype, b}, exposed);
 }
 
 }  // namespace warpline::cli

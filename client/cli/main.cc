@@ -1,16 +1,22 @@
 // Turns the command line into one call of commands.h.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cerrno>
+#include <concepts>
 #include <cstdio>
 #include <functional>
 #include <string>
+#include <type_traits>
+#include <vector>
 
-#include "absl/strings/numbers.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/numbers.h"
+#include "client/cli/watchdog.h"
 
 namespace warpline::cli {
 namespace {
@@ -26,28 +32,53 @@ constexpr char kExamples[] = R"(Examples:
 
 FILE is a .npy file, or a .safetensors file as FILE:TENSOR. `warpline COMMAND --help` says more.)";
 
-// CLI11's own range checks let NaN through and print their bounds in full.
-CLI::Validator Between(double low, double high) {
-  const auto check = [=](const std::string& text) {
-    double value = 0;
-    if (!absl::SimpleAtod(text, &value)) return absl::StrCat("got ", text, "; expected a number");
-    if (value >= low && value <= high) return std::string();
-    return absl::StrCat("got ", text, "; expected ", low, " to ", static_cast<int64_t>(high));
-  };
-  return {check, ""};
+// An unset shell variable must not pass for a flag that was left out.
+CLI::Validator NotEmpty() {
+  return {[](const std::string& text) { return text.empty() ? "is empty" : ""; }, ""};
 }
 
-// An unset shell variable must not pass for a flag that was left out.
 CLI::Option* AddText(CLI::App& app, const char* name, const char* type, std::string& value,
                      const char* help) {
-  const auto check = [](const std::string& text) { return text.empty() ? "is empty" : ""; };
-  return app.add_option(name, value, help)->type_name(type)->check(CLI::Validator(check, ""));
+  return app.add_option(name, value, help)->type_name(type)->check(NotEmpty());
 }
 
+// Empty text is an empty list.
+CLI::Option* AddList(CLI::App& app, const char* name, const char* type, ValueOrFile& value,
+                     const char* help) {
+  const auto set = [&value](const std::string& text) { value = text; };
+  return app.add_option_function<std::string>(name, set, help)->type_name(type);
+}
+
+CLI::Option* AddText(CLI::App& app, const char* name, const char* type, ValueOrFile& value,
+                     const char* help) {
+  return AddList(app, name, type, value, help)->check(NotEmpty());
+}
+
+// CLI11 would read 010 as octal, and its range checks let NaN through. `value` is a T or an
+// optional one.
 template <typename T>
-CLI::Option* AddNumber(CLI::App& app, const char* name, T& value, double low, double high,
-                       const char* help) {
-  return app.add_option(name, value, help)->type_name("N")->check(Between(low, high));
+CLI::Option* AddNumberOf(CLI::App& app, const char* name, auto& value, T low, T high,
+                         const char* help) {
+  const auto set = [=, &value](const std::string& text) {
+    using Widest = std::conditional_t<std::integral<T>, int64_t, double>;
+    const std::optional<Widest> number = ParseNumber<Widest>(text);
+    if (number && *number >= static_cast<Widest>(low) && *number <= static_cast<Widest>(high)) {
+      value = static_cast<T>(*number);
+      return;
+    }
+    const char* kind = std::integral<T> ? "an integer in decimal digits, " : "a number, ";
+    throw CLI::ValidationError(name, absl::StrCat("got '", text, "'; expected ", number ? "" : kind,
+                                                  low, " to ", static_cast<int64_t>(high)));
+  };
+  return app.add_option_function<std::string>(name, set, help)->type_name("N");
+}
+
+// The help shows the default, unless that is zero, which stands for "off".
+template <typename T>
+CLI::Option* AddNumber(CLI::App& app, const char* name, T& value, std::type_identity_t<T> low,
+                       std::type_identity_t<T> high, const char* help) {
+  return AddNumberOf<T>(app, name, value, low, high, help)
+      ->default_str(value == 0 ? "" : absl::StrCat(value));
 }
 
 void AddDType(CLI::App& app, std::optional<DType>& dtype, const char* help) {
@@ -81,8 +112,7 @@ void AddConnection(CLI::App& app, ConnectionFlags& flags) {
   AddNumber(app, "--timeout", flags.seconds, 1e-6, 1e9,
             "Give up after N seconds; for bench, on each call");
   AddNumber(app, "--connections", flags.client.connections, 1, 256,
-            "The most connections to each replica")
-      ->capture_default_str();
+            "The most connections to each replica");
   app.add_flag("--tls", flags.use_tls, "Use TLS with the system's roots; the flags below imply it");
   AddText(app, "--tls-ca", "PEM", flags.tls.ca, "Who signed the server's certificate")
       ->envname("WARPLINE_TLS_CA");
@@ -105,7 +135,9 @@ void AddGemm(CLI::App& app, GemmFlags& flags) {
   CLI::App& b = *app.add_option_group("B")->require_option(1);
   AddText(b, "--b", "FILE", flags.b, "[N, K] weights, sent for this call only");
   AddText(b, "--weights", "ID|NAME", flags.weights, "[N, K] weights that the server holds");
-  AddText(app, "--out", "FILE", flags.out, "Where C [M, N] goes: .npy or .safetensors")->required();
+  AddText(app, "--out", "FILE", flags.out,
+          "Where C [M, N] goes: .npy, .safetensors, or - for standard output")
+      ->required();
   AddDType(app, flags.dtype,
            "Round the files to this type. By default the other operand's, or f16");
   app.add_flag("--f32-result", flags.f32_result, "Keep C in f32 and not the operands' type");
@@ -124,24 +156,35 @@ void AddSample(CLI::App& app, SampleFlags& flags) {
   AddText(app, "--min-p", "P|FILE", flags.min_p, "Keep tokens at least P times the likeliest");
   AddText(app, "--seed", "S|FILE", flags.seed, "By default one is picked and reported");
   AddText(app, "--step", "N|FILE", flags.step, "The position in a decode loop; 0 by default");
-  AddNumber(app, "--first-row", flags.first_row, 0, 0x1p62,
+  AddNumber(app, "--first-row", flags.first_row, 0, uint64_t{1} << 62,
             "Draw as if the input began at row N of a larger one");
   app.add_flag("--skip-bad-rows", flags.skip_bad_rows, "Give -1 for a row with NaN or no mass");
-  AddNumber(app, "--logprobs", flags.logprobs, 0, 32,
-            "Add the token's log-probability, and the N likeliest with theirs");
+  AddNumberOf<int32_t>(app, "--logprobs", flags.logprobs, 0, 32,
+                       "Add the token's log-probability, and the N likeliest with theirs");
 
-  const auto for_logits = [&](const char* name, const char* type, std::string& value,
+  constexpr char kForLogits[] = "With --logits or --hidden";
+  const auto for_logits = [&](const char* name, const char* type, ValueOrFile& value,
                               const char* help) {
-    AddText(app, name, type, value, help)->group("With --logits or --hidden");
+    return AddText(app, name, type, value, help)->group(kForLogits);
+  };
+  const auto list = [&](const char* name, const char* type, ValueOrFile& value, const char* help) {
+    return AddList(app, name, type, value, help)->group(kForLogits);
   };
   for_logits("--temperature", "T|FILE", flags.temperature, "Divides the logits; 0 is greedy");
-  for_logits("--allowed-tokens", "ID,...|FILE", flags.allowed_tokens,
-             "Draw only these. FILE is a bitmask [B or 1, ceil(V / 32)], low bit first");
-  for_logits("--logit-bias", "ID=X,...|FILE", flags.logit_bias,
-             "Added to the logits; -inf bans a token. FILE is [B or 1, V]");
-  for_logits("--prompt-tokens", "ID,...|FILE", flags.prompt_tokens,
-             "They get the repetition penalty. FILE is [B or 1, L], padded with -1");
-  for_logits("--output-tokens", "ID,...|FILE", flags.output_tokens, "They get all three penalties");
+  CLI::Option* bools = list("--allowed-tokens", "ID,...|FILE", flags.allowed_tokens,
+                            "Draw only these. FILE is bool [B or 1, V]");
+  CLI::Option* ids = list("--allowed-ids", "ID,...|FILE", flags.allowed_ids,
+                          "The same as ids. FILE is [B or 1, L], padded with -1")
+                         ->excludes(bools);
+  for_logits("--allowed-bitmask", "FILE", flags.allowed_bitmask,
+             "The same as bits: [B or 1, ceil(V / 32)] words, low bit first")
+      ->excludes(bools)
+      ->excludes(ids);
+  list("--logit-bias", "ID=X,...|FILE", flags.logit_bias,
+       "Added to the logits; -inf bans a token. FILE is [B or 1, V]");
+  list("--prompt-tokens", "ID,...|FILE", flags.prompt_tokens,
+       "They get the repetition penalty. FILE is [B or 1, L], padded with -1");
+  list("--output-tokens", "ID,...|FILE", flags.output_tokens, "They get all three penalties");
   for_logits("--repetition-penalty", "X|FILE", flags.repetition_penalty,
              "Divides positive logits and multiplies negative ones");
   for_logits("--frequency-penalty", "X|FILE", flags.frequency_penalty,
@@ -151,7 +194,7 @@ void AddSample(CLI::App& app, SampleFlags& flags) {
 }
 
 void AddBench(CLI::App& app, BenchFlags& flags) {
-  constexpr double kMaxSize = 1 << 24;
+  constexpr int64_t kMaxSize = 1 << 24;
   app.option_defaults()->always_capture_default();
   AddText(app, "--job", "probs|hidden|gemm|gemm-inline", flags.job,
           "gemm has B on the server; gemm-inline sends it each call")
@@ -167,10 +210,9 @@ void AddBench(CLI::App& app, BenchFlags& flags) {
   AddNumber(app, "--rate", flags.rate, 0, 1e9,
             "Calls a second over all callers; 0 is a closed loop");
   CLI::Option* duration = AddNumber(app, "--duration", flags.seconds, 1e-3, 1e9, "Seconds to run");
-  AddNumber(app, "--count", flags.count, 1, 1e12, "Calls to make")
-      ->default_str("")
-      ->excludes(duration);
-  AddNumber(app, "--warmup", flags.warmup, 0, 1e9, "Calls by each caller before timing starts");
+  AddNumber(app, "--count", flags.count, 1, 1'000'000'000'000, "Calls to make")->excludes(duration);
+  AddNumber(app, "--warmup", flags.warmup, 0, 1'000'000'000,
+            "Calls by each caller before timing starts");
   app.add_flag("--json", flags.json, "Print one JSON object and not a table");
 }
 
@@ -186,6 +228,19 @@ std::string UsageError(const CLI::App* app, const CLI::Error& error) {
   const auto commands = app->get_subcommands();
   return absl::StrCat(message, "See `warpline ",
                       commands.empty() ? "" : commands[0]->get_name() + " ", "--help`.\n");
+}
+
+// The words in the reverse order that CLI11 takes. It would give `--flag=` the next word as a
+// value.
+std::vector<std::string> Arguments(int argc, char** argv) {
+  std::vector<std::string> words;
+  for (const std::string word : absl::MakeSpan(argv, argc).subspan(1)) {
+    const bool empty_value = absl::StartsWith(word, "--") && word.find('=') == word.size() - 1;
+    words.push_back(word.substr(0, word.size() - (empty_value ? 1 : 0)));
+    if (empty_value) words.emplace_back();
+  }
+  std::ranges::reverse(words);
+  return words;
 }
 
 int Main(int argc, char** argv) {
@@ -243,7 +298,7 @@ int Main(int argc, char** argv) {
            bench);
 
   try {
-    app.parse(argc, argv);
+    app.parse(Arguments(argc, argv));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kBadUsage;
   }
@@ -251,7 +306,9 @@ int Main(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return kBadUsage;
   }
-  absl::Status status = chosen(connection.Options());
+  const RemoteOptions options = connection.Options();
+  if (!app.got_subcommand("bench")) StartWatchdog(options.timeout, kFailed);
+  absl::Status status = chosen(options);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     status.Update(absl::ErrnoToStatus(errno != 0 ? errno : EIO, "cannot write to standard output"));
   }

@@ -13,8 +13,9 @@ namespace warpline::cli {
 absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec) {
   WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, TensorFile::Open(spec));
   if (!file->is_float()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        spec, ": holds integers (", DTypeName(file->dtype()), "); expected f16, bf16, f32 or f64"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(spec, ": holds ", IsInteger(file->dtype()) ? "integers" : "a mask", " (",
+                     DTypeName(file->dtype()), "); expected f16, bf16, f32 or f64"));
   }
   if (file->shape().empty()) {
     return absl::InvalidArgumentError(
@@ -27,8 +28,9 @@ TensorInfo Describe(const TensorFile& file) {
   return {.dtype = file.dtype(), .rows = file.rows(), .columns = file.columns()};
 }
 
-absl::StatusOr<MatrixReader> ReadAs(const Remote& remote, std::shared_ptr<const TensorFile> file,
-                                    DType dtype) {
+absl::StatusOr<MatrixReader> ReadAs(const Remote& remote,
+                                    const std::shared_ptr<const TensorFile>& file, DType dtype,
+                                    MustSurvive must_survive) {
   // The server would refuse too, but only after such a row had been read into memory.
   if (const int64_t limit = remote.server.limits.max_columns; file->columns() > limit) {
     return absl::InvalidArgumentError(absl::StrCat(file->spec(), ": has ", file->columns(),
@@ -38,9 +40,14 @@ absl::StatusOr<MatrixReader> ReadAs(const Remote& remote, std::shared_ptr<const 
     Note(absl::StrCat("rounding ", file->spec(), " from ", DTypeName(file->dtype()), " to ",
                       DTypeName(dtype)));
   }
+  if (must_survive == MustSurvive::kTheMatrix) {
+    WARPLINE_RETURN_IF_ERROR(file->CheckSurvivesRounding(dtype));
+  }
   MatrixReader reader = {.dtype = dtype, .rows = file->rows(), .columns = file->columns()};
-  reader.read = [file = std::move(file), dtype](int64_t first, int64_t count, void* out) {
-    return file->ReadRows(first, count, dtype, out);
+  reader.read = [=](int64_t first, int64_t count, void* out) {
+    WARPLINE_RETURN_IF_ERROR(file->ReadRows(first, count, dtype, out));
+    if (must_survive != MustSurvive::kEachRow) return absl::OkStatus();
+    return file->CheckRowsSurvivedRounding(first, count, dtype, out);
   };
   return reader;
 }

@@ -1,4 +1,4 @@
-// Files as the operands of calls.
+// Files as the matrices of calls.
 #ifndef WARPLINE_CLIENT_CLI_MATRIX_FILE_H_
 #define WARPLINE_CLIENT_CLI_MATRIX_FILE_H_
 
@@ -17,10 +17,14 @@ absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& 
 
 TensorInfo Describe(const TensorFile& file);
 
+// What rounding may not turn into zeros, since the product would then be wrong without a word.
+enum class MustSurvive { kNothing, kEachRow, kTheMatrix };
+
 // Reads `file` as `dtype`, and tells the user if that rounds. Rounding before the wire gives the
 // bits that the server would, in half the bytes.
-absl::StatusOr<MatrixReader> ReadAs(const Remote& remote, std::shared_ptr<const TensorFile> file,
-                                    DType dtype);
+absl::StatusOr<MatrixReader> ReadAs(const Remote& remote,
+                                    const std::shared_ptr<const TensorFile>& file, DType dtype,
+                                    MustSurvive must_survive);
 
 // The factors of left * transpose(right), with the names that messages call them by.
 struct Product {

@@ -4,32 +4,59 @@
 #include <cstdio>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
 namespace warpline::cli {
 
-// A file that appears whole or not at all: an error or a signal that ends the process leaves
-// `path` as it was. A pipe or a device is simply written to. At most one may be open at a time.
+// A file that the command reads, and the flag that named it.
+struct InputPath {
+  const char* flag;
+  std::string path;
+};
+
+// Where an --out leads, and in which format.
+struct Destination {
+  // Refuses a name that promises another format, and any of `inputs` by whatever path.
+  static absl::StatusOr<Destination> Resolve(const std::string& out,
+                                             const std::vector<InputPath>& inputs);
+
+  std::string name;  // As the user typed it.
+  std::string path;  // With links followed.
+  int fd = -1;       // For `-`, /dev/stdout and the like, which are written where they stand.
+  bool safetensors = false;
+};
+
+// A file that appears whole or not at all: an error or a signal that ends the process leaves the
+// destination as it was. A descriptor, a pipe or a device is simply written to. At most one may be
+// open at a time.
 class OutputFile {
  public:
-  explicit OutputFile(std::string path) : path_(std::move(path)) {}
+  explicit OutputFile(Destination destination) : destination_(std::move(destination)) {}
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
-  absl::Status Open();
+  const Destination& destination() const { return destination_; }
+
+  // Opens the file, or discards what has been written so far. Not once exposed().
+  absl::Status Start();
   absl::Status Write(absl::string_view bytes);
   absl::Status Commit();
 
- private:
-  absl::Status Failure() const;
+  // Whether anything has been written that cannot be taken back.
+  bool exposed() const { return written_ && partial_.empty(); }
 
-  const std::string path_;
-  std::string destination_;  // `path_` with links followed.
-  std::string partial_;      // Empty when writing in place.
+  // For a process that is about to end without running destructors. Safe in a signal handler.
+  static void RemovePartial();
+
+ private:
+  const Destination destination_;
+  std::string partial_;  // Empty when writing in place.
   std::FILE* file_ = nullptr;
+  bool written_ = false;
 };
 
 }  // namespace warpline::cli

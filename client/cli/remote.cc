@@ -2,13 +2,13 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "client/cli/console.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
@@ -37,8 +37,10 @@ absl::StatusOr<Remote> Remote::Connect(const RemoteOptions& options) {
                          "checks its clients."));
 }
 
-absl::StatusOr<TensorInfo> Remote::FindWeights(const std::string& id_or_name) const {
+absl::StatusOr<Weights> Remote::Hold(const std::string& id_or_name) const {
   constexpr int kShown = 20;
+  absl::StatusOr<Weights> held = client.Hold(id_or_name, call);
+  if (!absl::IsNotFound(held.status())) return held;
   WARPLINE_ASSIGN_OR_RETURN(const std::vector<TensorInfo> resident, client.List(call));
   std::string message = absl::StrCat("the server has no weights '", id_or_name, "'. ");
   absl::StrAppend(
@@ -47,13 +49,33 @@ absl::StatusOr<TensorInfo> Remote::FindWeights(const std::string& id_or_name) co
       " with `warpline put FILE`, which prints the id to use.", resident.empty() ? "" : " It has:");
   int seen = 0;
   for (const TensorInfo& tensor : resident) {
-    if (tensor.id == id_or_name || std::ranges::count(tensor.names, id_or_name) > 0) return tensor;
     if (++seen > kShown) continue;
     absl::StrAppend(&message, "\n  ", tensor.id, "  ", TypeAndShape(tensor), "  ",
                     absl::StrJoin(tensor.names, ","));
   }
   if (seen > kShown) absl::StrAppend(&message, "\n  and more: see `warpline list`");
   return absl::NotFoundError(message);
+}
+
+absl::Status Remote::WithWeights(const std::string& id_or_name, Command command) const {
+  constexpr int kMaxStarts = 4;
+  for (int start = 1;; ++start) {
+    WARPLINE_ASSIGN_OR_RETURN(const Weights weights, Hold(id_or_name));
+    if (weights.id() != id_or_name) {
+      Note(absl::StrCat("using weights ", weights.id(), " for '", id_or_name, "'"));
+    }
+    bool exposed = false;
+    absl::Status status = command(weights, exposed);
+    // A file that is missing gives NOT_FOUND too, so ask whether the weights are what is gone.
+    if (!absl::IsNotFound(status) || !absl::IsNotFound(client.Hold(weights.id(), call).status())) {
+      return status;
+    }
+    const std::string lost =
+        absl::StrCat("every replica that had weights ", weights.id(), " is gone");
+    if (exposed || start == kMaxStarts)
+      return absl::NotFoundError(lost + "; run the command again");
+    Note(lost + "; starting again");
+  }
 }
 
 std::string Remote::BackendText() const {

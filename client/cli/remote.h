@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "warpline/client.h"
@@ -19,8 +20,14 @@ struct Remote {
   // If no server answers, the error says what to change.
   static absl::StatusOr<Remote> Connect(const RemoteOptions& options);
 
-  // If there are no such weights, the error lists those there are.
-  absl::StatusOr<TensorInfo> FindWeights(const std::string& id_or_name) const;
+  // Holds one version of the weights. If no replica has them, the error lists those there are.
+  absl::StatusOr<Weights> Hold(const std::string& id_or_name) const;
+
+  // Runs a command with one version of the weights, and says which if they were given by name. If
+  // every replica with that version is lost, the command starts again, unless it has set `exposed`
+  // to say that some of its output is out.
+  using Command = absl::FunctionRef<absl::Status(const Weights& weights, bool& exposed)>;
+  absl::Status WithWeights(const std::string& id_or_name, Command command) const;
 
   // "cuda (NVIDIA H200)".
   std::string BackendText() const;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <concepts>
 #include <memory>
 #include <optional>
@@ -9,9 +10,9 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/numbers.h"
 #include "tensor/file/tensor_file.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
@@ -21,37 +22,29 @@ namespace {
 
 using File = std::shared_ptr<const TensorFile>;
 
-bool ParseNumber(absl::string_view text, float& value) { return absl::SimpleAtof(text, &value); }
-bool ParseNumber(absl::string_view text, std::signed_integral auto& value) {
-  return absl::SimpleAtoi(text, &value);
-}
-// A negative number stands for its bits, as it does in an int64 file.
-bool ParseNumber(absl::string_view text, uint64_t& value) {
-  if (absl::SimpleAtoi(text, &value)) return true;
-  int64_t negative = 0;
-  if (!absl::SimpleAtoi(text, &negative)) return false;
-  value = negative;
-  return true;
-}
+constexpr char kIdsLiteral[] = "ids such as 5,17,300";
 
 // "5,17,300".
-std::optional<std::vector<int32_t>> ParseTokens(const std::string& text) {
-  std::vector<int32_t> tokens;
-  for (const absl::string_view item : absl::StrSplit(text, ',')) {
-    if (!ParseNumber(item, tokens.emplace_back())) return std::nullopt;
+std::optional<std::vector<int64_t>> ParseIds(const std::string& text) {
+  std::vector<int64_t> ids;
+  for (const absl::string_view item : SplitList(text)) {
+    const auto id = ParseNumber<int64_t>(item);
+    if (!id) return std::nullopt;
+    ids.push_back(*id);
   }
-  return tokens;
+  return ids;
 }
 
 // "5=1.5,17=-inf".
 std::optional<LogitBias> ParseBias(const std::string& text) {
   LogitBias bias;
-  for (const absl::string_view item : absl::StrSplit(text, ',')) {
+  for (const absl::string_view item : SplitList(text)) {
     const std::pair<std::string, std::string> pair = absl::StrSplit(item, absl::MaxSplits('=', 1));
-    if (!ParseNumber(pair.first, bias.tokens.emplace_back()) ||
-        !ParseNumber(pair.second, bias.values.emplace_back())) {
-      return std::nullopt;
-    }
+    const auto token = ParseNumber<int32_t>(pair.first);
+    const auto value = ParseNumber<float>(pair.second);
+    if (!token || !value) return std::nullopt;
+    bias.tokens.push_back(*token);
+    bias.values.push_back(*value);
   }
   return bias;
 }
@@ -73,7 +66,9 @@ absl::Status ForEachRow(const TensorFile& file, Slab slab, const auto& use) {
   if (file.rows() == 1) slab = {0, 1};
   std::vector<T> values(slab.rows * file.columns());
   const DType as = std::same_as<T, float> ? DType::kF32 : DType::kI64;
-  WARPLINE_RETURN_IF_ERROR(file.ReadRows(slab.first, slab.rows, as, values.data()));
+  if (!values.empty()) {
+    WARPLINE_RETURN_IF_ERROR(file.ReadRows(slab.first, slab.rows, as, values.data()));
+  }
   for (int64_t row = 0; row < slab.rows; ++row) {
     WARPLINE_RETURN_IF_ERROR(
         use(absl::MakeConstSpan(values).subspan(row * file.columns(), file.columns())));
@@ -88,11 +83,11 @@ class RowOptions::Parser {
  public:
   struct Flag {
     absl::Status Error(absl::string_view cause) const {
-      return absl::InvalidArgumentError(absl::StrCat(name, " ", text, ": ", cause));
+      return absl::InvalidArgumentError(absl::StrCat(name, " ", *text, ": ", cause));
     }
 
     const char* name;
-    std::string text;
+    ValueOrFile text;
   };
 
   Parser(int64_t rows, int64_t vocabulary) : rows_(rows), vocabulary_(vocabulary) {}
@@ -101,9 +96,9 @@ class RowOptions::Parser {
 
   template <typename T>
   absl::Status Numbers(const Flag& flag, std::vector<T> SampleArgs::* field) {
-    if (flag.text.empty()) return absl::OkStatus();
-    if (T value = 0; ParseNumber(flag.text, value)) {
-      return Always([=](SlabArgs& out) { out.args.*field = {value}; });
+    if (!flag.text) return absl::OkStatus();
+    if (const auto value = ParseNumber<T>(*flag.text)) {
+      return Always([=](SlabArgs& out) { out.args.*field = {*value}; });
     }
     WARPLINE_ASSIGN_OR_RETURN(const File file, OpenValues(flag, std::integral<T>, true));
     return PerSlab(sizeof(int64_t), [=](Slab slab, SlabArgs& out) {
@@ -112,40 +107,66 @@ class RowOptions::Parser {
     });
   }
 
+  // A negative seed stands for its 64 bits.
   absl::Status Seed(const Flag& flag) {
-    if (flag.text.empty()) return absl::OkStatus();
-    if (uint64_t seed = 0; ParseNumber(flag.text, seed)) {
-      return Always([=](SlabArgs& out) { out.args.seed = seed; });
-    }
+    if (!flag.text) return absl::OkStatus();
+    std::optional<uint64_t> seed = ParseNumber<uint64_t>(*flag.text);
+    if (!seed) seed = ParseNumber<int64_t>(*flag.text);
+    if (seed) return Always([=](SlabArgs& out) { out.args.seed = seed; });
     WARPLINE_RETURN_IF_ERROR(OpenValues(flag, true, false).status());
     return Numbers(flag, &SampleArgs::row_seeds);
   }
 
-  absl::Status Tokens(const Flag& flag, std::vector<std::vector<int32_t>> SampleArgs::* field) {
-    if (flag.text.empty()) return absl::OkStatus();
-    if (const auto tokens = ParseTokens(flag.text)) {
-      return Always([=](SlabArgs& out) { out.args.*field = {*tokens}; });
+  absl::Status Step(const Flag& flag) {
+    if (!flag.text) return absl::OkStatus();
+    constexpr char kNegative[] = "a step cannot be negative";
+    if (ParseNumber<int64_t>(*flag.text).value_or(0) < 0) return flag.Error(kNegative);
+    WARPLINE_RETURN_IF_ERROR(Numbers(flag, &SampleArgs::step));
+    if (ParseNumber<uint64_t>(*flag.text)) return absl::OkStatus();
+    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenValues(flag, true, true));
+    if (file->is_unsigned()) return absl::OkStatus();
+    return PerSlab(0, [=](Slab /*slab*/, SlabArgs& out) {
+      const auto negative = [](int64_t step) { return step < 0; };
+      return std::ranges::any_of(out.args.step, negative) ? flag.Error(kNegative)
+                                                          : absl::OkStatus();
+    });
+  }
+
+  // `List` is a vector of ids, or a struct that starts with one.
+  template <typename List>
+  absl::Status Ids(const Flag& flag, std::vector<List> SampleArgs::* field) {
+    if (!flag.text) return absl::OkStatus();
+    const auto add = [=](absl::Span<const int64_t> ids, bool is_unsigned, SlabArgs& out) {
+      std::vector<int32_t> tokens;
+      for (const int64_t id : ids) {
+        if (id > INT32_MAX || (id < 0 && is_unsigned)) {
+          return flag.Error(absl::StrCat(static_cast<uint64_t>(id), " is not a token id"));
+        }
+        if (id >= 0) tokens.push_back(id);  // The rest is padding.
+      }
+      (out.args.*field).push_back(List{std::move(tokens)});
+      return absl::OkStatus();
+    };
+    if (const auto ids = ParseIds(*flag.text)) {
+      return PerSlab(0, [=](Slab /*slab*/, SlabArgs& out) { return add(*ids, false, out); });
     }
-    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, "ids such as 5,17,300", true));
+    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, kIdsLiteral));
+    // NumPy gives an empty list the type f64.
+    if (file->columns() > 0 && !IsInteger(file->dtype())) return WrongType(flag, *file, "integers");
     return PerSlab(file->columns() * sizeof(int64_t), [=](Slab slab, SlabArgs& out) {
       return ForEachRow<int64_t>(*file, slab, [&](absl::Span<const int64_t> row) {
-        std::vector<int32_t>& tokens = (out.args.*field).emplace_back();
-        for (const int64_t id : row) {
-          if (id > INT32_MAX) return flag.Error(absl::StrCat(id, " is not a token id"));
-          if (id >= 0) tokens.push_back(id);  // The rest is padding.
-        }
-        return absl::OkStatus();
+        return add(row, file->is_unsigned(), out);
       });
     });
   }
 
   absl::Status Bias(const Flag& flag) {
-    if (flag.text.empty()) return absl::OkStatus();
-    if (const auto bias = ParseBias(flag.text)) {
+    if (!flag.text) return absl::OkStatus();
+    if (const auto bias = ParseBias(*flag.text)) {
       return Always([=](SlabArgs& out) { out.args.logit_bias = {*bias}; });
     }
-    WARPLINE_ASSIGN_OR_RETURN(const File file,
-                              OpenRows(flag, "pairs such as 5=1.5,17=-inf", false));
+    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, "pairs such as 5=1.5,17=-inf"));
+    if (!file->is_float()) return WrongType(flag, *file, "floats");
     if (file->columns() != vocabulary_) {
       return WrongShape(flag, *file, absl::StrCat(vocabulary_, " columns, one for each token"));
     }
@@ -162,43 +183,30 @@ class RowOptions::Parser {
     });
   }
 
-  absl::Status Mask(const Flag& flag) {
-    if (flag.text.empty()) return absl::OkStatus();
-    const int64_t words = (vocabulary_ + 31) / 32;
-    if (const auto tokens = ParseTokens(flag.text)) return MaskOf(flag, *tokens, words);
-    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, "ids such as 5,17,300", true));
-    const bool wide = file->dtype() == DType::kI64 && file->columns() == (words + 1) / 2;
-    if (!wide && file->columns() != words) {
-      return WrongShape(flag, *file, absl::StrCat(words, " columns, with 32 tokens in each word"));
-    }
-    return PerSlab(words * sizeof(int64_t), [=](Slab slab, SlabArgs& out) {
-      WARPLINE_RETURN_IF_ERROR(ForEachRow<int64_t>(*file, slab, [&](absl::Span<const int64_t> row) {
-        for (int64_t i = 0; i < words; ++i) {
-          if (!wide && (row[i] < INT32_MIN || row[i] > UINT32_MAX)) {
-            return flag.Error(absl::StrCat(row[i], " is not a 32-bit word"));
-          }
-          out.mask.push_back(wide ? row[i / 2] >> (i % 2 * 32) : row[i]);
-        }
-        return absl::OkStatus();
-      }));
-      const int64_t rows = file->rows() == 1 ? 1 : slab.rows;
-      out.args.allowed_tokens = {DType::kI32, rows, words, out.mask.data()};
-      return absl::OkStatus();
-    });
+  absl::Status AllowedTokens(const Flag& flag) {
+    if (!flag.text || ParseIds(*flag.text)) return Ids(flag, &SampleArgs::allowed_ids);
+    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, kIdsLiteral));
+    if (file->dtype() == DType::kBool) return Mask(file, &SampleArgs::allowed_tokens);
+    return WrongType(flag, *file,
+                     "a bool for each token. Pass a file of token ids as --allowed-ids, and one of "
+                     "packed bits as --allowed-bitmask");
+  }
+
+  absl::Status AllowedBitmask(const Flag& flag) {
+    if (!flag.text) return absl::OkStatus();
+    WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, nullptr));
+    if (IsInteger(file->dtype())) return Mask(file, &SampleArgs::allowed_bitmask);
+    return WrongType(flag, *file, "32- or 64-bit words. Pass a file of bools as --allowed-tokens");
   }
 
  private:
-  absl::Status MaskOf(const Flag& flag, const std::vector<int32_t>& tokens, int64_t words) {
-    std::vector<uint32_t> mask(words);
-    for (const int32_t id : tokens) {
-      if (id < 0 || id >= vocabulary_) {
-        return flag.Error(absl::StrCat(id, " is outside the vocabulary of ", vocabulary_));
-      }
-      mask[id / 32] |= 1U << (id % 32);
-    }
-    return Always([=](SlabArgs& out) {
-      out.mask = mask;
-      out.args.allowed_tokens = {DType::kI32, 1, words, out.mask.data()};
+  // The library checks its width.
+  absl::Status Mask(const File& file, std::optional<MatrixView> SampleArgs::* field) {
+    return PerSlab(file->columns() * ElementBytes(file->dtype()), [=](Slab slab, SlabArgs& out) {
+      if (file->rows() == 1) slab = {0, 1};
+      Matrix& mask = out.mask.emplace(file->dtype(), slab.rows, file->columns());
+      out.args.*field = mask.view();
+      return file->ReadRows(slab.first, slab.rows, file->dtype(), mask.mutable_view().data);
     });
   }
 
@@ -220,21 +228,28 @@ class RowOptions::Parser {
     return flag.Error(absl::StrCat("has shape ", ShapeText(file.shape()), "; expected ", expected));
   }
 
-  static absl::StatusOr<File> Open(const Flag& flag, const char* literal, bool integers) {
-    if (!absl::StrContains(flag.text, ':') && access(flag.text.c_str(), F_OK) != 0) {
+  static absl::Status WrongType(const Flag& flag, const TensorFile& file, const char* expected) {
+    return flag.Error(absl::StrCat("holds ", DTypeName(file.dtype()), "; expected ", expected));
+  }
+
+  // `literal` describes what the flag takes besides a file, if anything.
+  static absl::StatusOr<File> Open(const Flag& flag, const char* literal) {
+    const std::string& spec = *flag.text;
+    if (literal != nullptr && !absl::StrContains(spec, ':') && access(spec.c_str(), F_OK) != 0) {
       return flag.Error(absl::StrCat("expected ", literal, ", or a file that exists"));
     }
-    WARPLINE_ASSIGN_OR_RETURN(File file, TensorFile::Open(flag.text));
-    if (integers && file->is_float()) {
-      return flag.Error(absl::StrCat("holds ", DTypeName(file->dtype()), "; expected integers"));
-    }
+    WARPLINE_ASSIGN_OR_RETURN(File file, TensorFile::Open(spec));
     return file;
   }
 
   // A file with a value for each row.
   absl::StatusOr<File> OpenValues(const Flag& flag, bool integers, bool one_will_do) const {
-    WARPLINE_ASSIGN_OR_RETURN(File file,
-                              Open(flag, integers ? "an integer" : "a number", integers));
+    WARPLINE_ASSIGN_OR_RETURN(
+        File file,
+        Open(flag, integers ? "an integer in decimal digits that fits 64 bits" : "a number"));
+    if (!IsInteger(file->dtype()) && (integers || !file->is_float())) {
+      return WrongType(flag, *file, integers ? "integers" : "numbers");
+    }
     const int64_t count = file->rows() * file->columns();
     const bool flat = file->rows() == 1 || file->columns() == 1;
     if (flat && (count == rows_ || (count == 1 && one_will_do))) return file;
@@ -242,9 +257,9 @@ class RowOptions::Parser {
   }
 
   // A file with a row for each row, or one for all.
-  absl::StatusOr<File> OpenRows(const Flag& flag, const char* literal, bool integers) const {
+  absl::StatusOr<File> OpenRows(const Flag& flag, const char* literal) const {
     constexpr int64_t kMaxColumns = 1 << 24;
-    WARPLINE_ASSIGN_OR_RETURN(File file, Open(flag, literal, integers));
+    WARPLINE_ASSIGN_OR_RETURN(File file, Open(flag, literal));
     if (file->columns() > kMaxColumns) {
       return WrongShape(flag, *file, absl::StrCat("at most ", kMaxColumns, " columns"));
     }
@@ -266,11 +281,13 @@ absl::StatusOr<RowOptions> RowOptions::Parse(const SampleFlags& flags, int64_t r
            parser.Numbers({"--min-p", flags.min_p}, &SampleArgs::min_p),
            parser.Numbers({"--temperature", flags.temperature}, &SampleArgs::temperature),
            parser.Seed({"--seed", flags.seed}),
-           parser.Numbers({"--step", flags.step}, &SampleArgs::step),
-           parser.Mask({"--allowed-tokens", flags.allowed_tokens}),
+           parser.Step({"--step", flags.step}),
+           parser.AllowedTokens({"--allowed-tokens", flags.allowed_tokens}),
+           parser.Ids({"--allowed-ids", flags.allowed_ids}, &SampleArgs::allowed_ids),
+           parser.AllowedBitmask({"--allowed-bitmask", flags.allowed_bitmask}),
            parser.Bias({"--logit-bias", flags.logit_bias}),
-           parser.Tokens({"--prompt-tokens", flags.prompt_tokens}, &SampleArgs::prompt_tokens),
-           parser.Tokens({"--output-tokens", flags.output_tokens}, &SampleArgs::output_tokens),
+           parser.Ids({"--prompt-tokens", flags.prompt_tokens}, &SampleArgs::prompt_tokens),
+           parser.Ids({"--output-tokens", flags.output_tokens}, &SampleArgs::output_tokens),
            parser.Numbers({"--repetition-penalty", flags.repetition_penalty},
                           &SampleArgs::repetition_penalty),
            parser.Numbers({"--frequency-penalty", flags.frequency_penalty},

@@ -3,19 +3,21 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/cli/commands.h"
+#include "client/cli/matrix.h"
 #include "client/cli/slabs.h"
 #include "warpline/types.h"
 
 namespace warpline::cli {
 
-// The arguments for one slab of rows. `args` points into `mask`, so this is never copied.
+// The arguments for one slab of rows. `args` points into `mask`.
 struct SlabArgs {
   SampleArgs args;
-  std::vector<uint32_t> mask;
+  std::optional<Matrix> mask;
 };
 
 // The sampling flags: each is a value for all rows, or a file that is read a slab at a time.

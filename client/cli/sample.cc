@@ -25,21 +25,6 @@ struct Input {
   int64_t vocabulary;
 };
 
-absl::StatusOr<Input> PrepareInput(const Remote& remote, const SampleFlags& flags,
-                                   const std::shared_ptr<const TensorFile>& file) {
-  if (flags.hidden.empty()) {
-    const DType dtype = IsHalf(file->dtype()) ? file->dtype() : DType::kF32;
-    WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(remote, file, dtype));
-    return Input{reader, flags.probs.empty() ? &SampleArgs::logits : &SampleArgs::probs, Weights(),
-                 reader.columns};
-  }
-  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo weights, remote.FindWeights(flags.weights));
-  WARPLINE_ASSIGN_OR_RETURN(const DType dtype,
-                            CheckProduct({"hidden", Describe(*file), "weights", weights}));
-  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader, ReadAs(remote, file, dtype));
-  return Input{reader, &SampleArgs::hidden, Weights(weights.id), weights.rows};
-}
-
 void AppendLines(const SampleResult& result, std::string& text) {
   for (size_t row = 0; row < result.tokens.size(); ++row) {
     absl::StrAppend(&text, result.tokens[row]);
@@ -54,18 +39,14 @@ void AppendLines(const SampleResult& result, std::string& text) {
   }
 }
 
-}  // namespace
-
-absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags) {
-  // Exactly one of the three is set.
-  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenFloats(flags.probs + flags.logits + flags.hidden));
-  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
-  WARPLINE_ASSIGN_OR_RETURN(const Input input, PrepareInput(remote, flags, file));
+// Sets `exposed` once some tokens are printed.
+absl::Status PrintTokens(const Remote& remote, const SampleFlags& flags, const Input& input,
+                         bool& exposed) {
   WARPLINE_ASSIGN_OR_RETURN(const RowOptions row_options,
                             RowOptions::Parse(flags, input.reader.rows, input.vocabulary));
   // Every slab must draw with the same seed, so the library cannot be left to pick it.
   std::optional<uint64_t> picked;
-  if (flags.seed.empty()) {
+  if (!flags.seed) {
     std::random_device entropy;
     picked = std::uniform_int_distribution<uint64_t>()(entropy);
   }
@@ -88,16 +69,44 @@ absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags) {
       Note(absl::StrCat("skipped row ", bad.row, ": ", bad.reason));
     }
     AppendLines(result, lines);
-    if (lines.size() > kHeldBytes) std::fputs(std::exchange(lines, {}).c_str(), stdout);
+    if (lines.size() > kHeldBytes) {
+      exposed = true;
+      std::fputs(std::exchange(lines, {}).c_str(), stdout);
+    }
     return absl::OkStatus();
   };
   const int64_t row_bytes =
       input.reader.columns * ElementBytes(input.reader.dtype) + row_options.row_bytes();
   WARPLINE_RETURN_IF_ERROR(ForEachSlab("sample", input.reader.rows, row_bytes, draw, print));
-  if (picked)
+  if (picked) {
     Note(absl::StrCat("picked seed ", *picked, "; pass it as --seed to draw these again"));
+  }
   std::fputs(lines.c_str(), stdout);
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags) {
+  // Exactly one of the three is set.
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenFloats(flags.probs + flags.logits + flags.hidden));
+  WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
+  if (!flags.hidden.empty()) {
+    return remote.WithWeights(flags.weights, [&](const Weights& head, bool& exposed) {
+      WARPLINE_ASSIGN_OR_RETURN(const DType dtype,
+                                CheckProduct({"hidden", Describe(*file), "weights", head.info()}));
+      WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader,
+                                ReadAs(remote, file, dtype, MustSurvive::kEachRow));
+      return PrintTokens(remote, flags, {reader, &SampleArgs::hidden, head, head.info().rows},
+                         exposed);
+    });
+  }
+  const DType dtype = IsHalf(file->dtype()) ? file->dtype() : DType::kF32;
+  WARPLINE_ASSIGN_OR_RETURN(const MatrixReader reader,
+                            ReadAs(remote, file, dtype, MustSurvive::kNothing));
+  const auto field = flags.probs.empty() ? &SampleArgs::logits : &SampleArgs::probs;
+  bool exposed = false;
+  return PrintTokens(remote, flags, {reader, field, Weights(), reader.columns}, exposed);
 }
 
 }  // namespace warpline::cli

@@ -54,7 +54,8 @@ absl::Status Put(const RemoteOptions& options, const PutFlags& flags) {
   WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenFloats(flags.file));
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   const DType dtype = flags.dtype.value_or(IsHalf(file->dtype()) ? file->dtype() : DType::kF16);
-  WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader, ReadAs(remote, file, dtype));
+  WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader,
+                            ReadAs(remote, file, dtype, MustSurvive::kTheMatrix));
   std::optional<Progress> progress;
   progress.emplace("put", reader.rows, reader.columns * ElementBytes(dtype));
   reader.read = [&progress, read = reader.read](int64_t first, int64_t count, void* out) {

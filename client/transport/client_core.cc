@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/transport/tls.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -14,8 +14,16 @@ namespace {
 constexpr absl::Duration kFirstBackoff = absl::Milliseconds(5);
 constexpr absl::Duration kMaxBackoff = absl::Milliseconds(500);
 
+// A replica that answered, and asked for the request to be sent again later.
 bool IsBusy(const absl::Status& status) {
-  return absl::IsResourceExhausted(status) && absl::EndsWith(status.message(), "try again");
+  return IsMarkedRetryable(status) && !absl::IsUnavailable(status);
+}
+
+// `status`, with what went wrong on this side if that is known.
+absl::Status Explain(const ClientOptions& options, const absl::Status& status) {
+  const std::string dates = options.tls ? DescribeBadDates(*options.tls) : "";
+  if (dates.empty()) return status;
+  return {status.code(), absl::StrCat(dates, ": ", status.message())};
 }
 
 // Between half of `duration` and all of it, so that callers who failed together part ways.
@@ -25,7 +33,24 @@ absl::Duration Jitter(absl::Duration duration) {
 
 }  // namespace
 
-// Helpers that wait for an operand must leave others free to send it.
+void Lacking::Add(const std::string& replica, absl::Status answer) {
+  const std::lock_guard lock(mutex_);
+  replicas_.insert(replica);
+  answer_ = std::move(answer);
+}
+
+bool Lacking::Has(const std::string& replica) const {
+  const std::lock_guard lock(mutex_);
+  return replicas_.contains(replica);
+}
+
+absl::Status Lacking::answer() const {
+  const std::lock_guard lock(mutex_);
+  return answer_;
+}
+
+// There are more helper threads than connections, so that pieces which wait for weights leave
+// threads free to upload them.
 ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transport)
     : options(std::move(options)),
       transport(std::move(transport)),
@@ -39,7 +64,8 @@ absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status
   // A lost stream is replaced at once: another replica is probably there.
   absl::Duration backoff = IsBusy(status) ? kFirstBackoff : absl::ZeroDuration();
   while (IsBusy(status) || absl::IsUnavailable(status)) {
-    if (!IsBusy(status) && !transport->answered()) {
+    if (!IsBusy(status)) status = Explain(options, status);
+    if (!IsMarkedRetryable(status) && !transport->answered()) {
       return absl::UnavailableError(
           absl::StrCat("cannot reach a Warpline server at ", options.target,
                        options.tls ? " with TLS: " : " without TLS: ", status.message()));
@@ -53,7 +79,7 @@ absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status
     backoff = std::clamp(2 * backoff, kFirstBackoff, kMaxBackoff);
     const absl::Status previous = std::exchange(status, call.status());
     if (status.ok()) status = attempt();
-    if (absl::IsDeadlineExceeded(status)) {
+    if (absl::IsDeadlineExceeded(status) && !IsBusy(status)) {
       return {status.code(), absl::StrCat(status.message(), ", after: ", previous.message())};
     }
   }
@@ -61,15 +87,27 @@ absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status
 }
 
 absl::Status ClientCore::RetryOnStream(
-    CallContext& call, absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt) {
+    CallContext& call, Lacking& lacking,
+    absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt) {
+  const auto take = [&]() -> absl::StatusOr<StreamPool::Lease> {
+    if (lacking.answer().ok()) return streams.Take(call);
+    WARPLINE_ASSIGN_OR_RETURN(
+        std::optional<StreamPool::Lease> lease,
+        streams.Search(call, [&](const std::string& replica) { return !lacking.Has(replica); }));
+    if (lease) return *std::move(lease);
+    return lacking.answer();
+  };
   return Retry(call, [&]() -> absl::Status {
-    WARPLINE_ASSIGN_OR_RETURN(StreamPool::Lease lease, streams.Take(call));
-    absl::Status status = attempt(lease);
-    if (absl::IsUnavailable(status)) {
-      lease.set_idle(false);
-      streams.Forget(lease.replica());
+    for (;;) {
+      WARPLINE_ASSIGN_OR_RETURN(StreamPool::Lease lease, take());
+      absl::Status status = attempt(lease);
+      if (absl::IsUnavailable(status)) {
+        lease.set_idle(false);
+        streams.Forget(lease.replica());
+      }
+      if (!absl::IsNotFound(status)) return status;
+      lacking.Add(lease.replica(), std::move(status));
     }
-    return status;
   });
 }
 

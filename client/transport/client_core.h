@@ -2,16 +2,34 @@
 #define WARPLINE_CLIENT_TRANSPORT_CLIENT_CORE_H_
 
 #include <memory>
+#include <mutex>
+#include <set>
+#include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "client/runtime/call_context.h"
+#include "client/runtime/fork_guard.h"
 #include "client/runtime/workers.h"
 #include "client/transport/stream_pool.h"
 #include "client/transport/transport.h"
 #include "warpline/client.h"
 
 namespace warpline::client {
+
+// The replicas that have answered NOT_FOUND during one call. Thread-safe.
+class Lacking {
+ public:
+  void Add(const std::string& replica, absl::Status answer);
+  bool Has(const std::string& replica) const;
+  // The latest such answer, or OK if there was none.
+  absl::Status answer() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::set<std::string> replicas_;
+  absl::Status answer_;
+};
 
 // What the calls of one client share. Thread-safe.
 struct ClientCore {
@@ -20,10 +38,13 @@ struct ClientCore {
   // Repeats `attempt`, with back-off, while it fails in a way that may pass.
   absl::Status Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const;
 
-  // The same, with a stream to some replica for each attempt.
-  absl::Status RetryOnStream(CallContext& call,
+  // The same, with a stream for each attempt. A replica that answers NOT_FOUND joins `lacking`, and
+  // another is tried; that error is returned once none is left. On success, `attempt` may keep the
+  // lease.
+  absl::Status RetryOnStream(CallContext& call, Lacking& lacking,
                              absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt);
 
+  const ForkGuard fork_guard;
   const ClientOptions options;
   const std::unique_ptr<Transport> transport;
   StreamPool streams;

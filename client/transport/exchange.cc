@@ -9,6 +9,23 @@
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
+namespace {
+
+absl::Status CheckType(const char* field, DType dtype) {
+  if (v1::DType_IsValid(static_cast<int>(dtype)) && ElementBytes(dtype) > 0)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      field, ": ", DTypeName(dtype), " cannot be sent; the types are f32, f16, bf16 and i32"));
+}
+
+absl::Status CheckSize(const char* field, DType dtype, int64_t rows, int64_t columns) {
+  // A matrix with no rows still has a row size.
+  const auto bytes = TensorBytes(dtype, {rows == 0 ? 1 : rows, columns});
+  if (bytes.ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(field, ": ", bytes.status().message()));
+}
+
+}  // namespace
 
 void Request::Attach(CallContext& call, const MatrixView& matrix, RowRange rows,
                      v1::Tensor& tensor) {
@@ -35,7 +52,8 @@ absl::StatusOr<Reply> Receive(CallContext& call, StreamPool::Lease& lease) {
   lease.set_idle(reply.message.done());
   if (!reply.message.has_error()) return reply;
   const v1::Error& error = reply.message.error();
-  return absl::Status(static_cast<absl::StatusCode>(error.code()), error.message());
+  const absl::Status status(static_cast<absl::StatusCode>(error.code()), error.message());
+  return error.retryable() ? MarkRetryable(status) : status;
 }
 
 absl::StatusOr<Reply> Exchange(CallContext& call, StreamPool::Lease& lease, Request request) {
@@ -44,18 +62,17 @@ absl::StatusOr<Reply> Exchange(CallContext& call, StreamPool::Lease& lease, Requ
 }
 
 absl::Status CheckShape(const char* field, DType dtype, int64_t rows, int64_t columns) {
-  if (!v1::DType_IsValid(static_cast<int>(dtype))) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        field, ": ", DTypeName(dtype), " cannot be sent; the types are f32, f16, bf16 and i32"));
-  }
-  // A matrix with no rows still has a row size.
-  const auto bytes = TensorBytes(dtype, {rows == 0 ? 1 : rows, columns});
-  if (bytes.ok()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(field, ": ", bytes.status().message()));
+  WARPLINE_RETURN_IF_ERROR(CheckType(field, dtype));
+  return CheckSize(field, dtype, rows, columns);
 }
 
 absl::Status CheckMatrix(const char* field, const MatrixView& matrix) {
-  WARPLINE_RETURN_IF_ERROR(CheckShape(field, matrix.dtype, matrix.rows, matrix.columns));
+  WARPLINE_RETURN_IF_ERROR(CheckType(field, matrix.dtype));
+  return CheckMemory(field, matrix);
+}
+
+absl::Status CheckMemory(const char* field, const MatrixView& matrix) {
+  WARPLINE_RETURN_IF_ERROR(CheckSize(field, matrix.dtype, matrix.rows, matrix.columns));
   if (matrix.data != nullptr || matrix.rows * matrix.columns == 0) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       field, ": the shape is ", ShapeText({matrix.rows, matrix.columns}), " but data is null"));

@@ -43,6 +43,8 @@ absl::StatusOr<Reply> Exchange(CallContext& call, StreamPool::Lease& lease, Requ
 // INVALID_ARGUMENT, naming `field`, for a matrix that cannot be sent or written.
 absl::Status CheckShape(const char* field, DType dtype, int64_t rows, int64_t columns);
 absl::Status CheckMatrix(const char* field, const MatrixView& matrix);
+// The same for a matrix of any type, which the client converts.
+absl::Status CheckMemory(const char* field, const MatrixView& matrix);
 
 int64_t RowBytes(const auto& matrix) { return matrix.columns * ElementBytes(matrix.dtype); }
 

@@ -14,6 +14,9 @@ namespace {
 // Beyond a full turn, since round_robin starts anew each time another replica connects.
 constexpr int64_t kSpareProbes = 2;
 
+// How long a search waits for addresses that are connecting. A paused replica never finishes that.
+constexpr absl::Duration kSearchTime = absl::Seconds(1);
+
 }  // namespace
 
 StreamPool::Lease::Lease(StreamPool& pool, size_t connection, uint64_t generation,
@@ -28,41 +31,70 @@ StreamPool::StreamPool(Transport& transport, int connections, absl::Duration max
     : transport_(transport), max_stream_age_(max_stream_age), connections_(connections) {}
 
 absl::StatusOr<StreamPool::Lease> StreamPool::Take(CallContext& call) {
-  return TakeOrOpen(call, "");
+  Channel used;
+  return TakeOrOpen(call, [](const std::string&) { return true; }, /*explore=*/true, used);
 }
 
 absl::StatusOr<StreamPool::Lease> StreamPool::Take(CallContext& call, const std::string& replica) {
-  for (size_t misses = 0;; ++misses) {
-    WARPLINE_ASSIGN_OR_RETURN(Lease lease, TakeOrOpen(call, replica));
-    if (lease.replica() == replica) return lease;
-    const std::lock_guard lock(mutex_);
-    if (misses > 4 * replicas_.size()) {
-      return absl::UnavailableError("a replica stopped taking new streams");
-    }
-  }
+  WARPLINE_ASSIGN_OR_RETURN(std::optional<Lease> lease,
+                            Search(call, [&](const std::string& one) { return one == replica; }));
+  if (lease) return *std::move(lease);
+  return absl::UnavailableError("a replica stopped taking new streams");
 }
 
-absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call,
-                                                         const std::string& replica) {
+absl::StatusOr<std::optional<StreamPool::Lease>> StreamPool::Search(CallContext& call,
+                                                                    Wanted wanted) {
+  const absl::Time give_up = absl::Now() + kSearchTime;
+  std::set<std::string> peers_seen;
+  for (int misses = 1;; ++misses) {
+    Channel used;
+    WARPLINE_ASSIGN_OR_RETURN(Lease lease, TakeOrOpen(call, wanted, /*explore=*/false, used));
+    if (used == nullptr || wanted(lease.replica())) return lease;
+    const bool is_new = peers_seen.insert(lease.stream().peer()).second;
+    lease.set_idle(is_new);  // More streams to that replica would only pile up.
+    const int addresses = used->sockets->Count();
+    if (std::ssize(peers_seen) >= addresses) break;
+    if (misses <= 2 * addresses) continue;
+    if (absl::Now() >= give_up) break;
+    call.Sleep(absl::Milliseconds(10));
+  }
+  // Behind a load balancer, each connection may lead to another replica.
+  const std::lock_guard lock(mutex_);
+  for (Connection& connection : connections_) {
+    if (std::unique_ptr<RunStream> idle = TakeIdle(connection, wanted)) {
+      ++connection.leases;
+      return Lend(&connection - connections_.data(), connection.generation, std::move(idle));
+    }
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call, Wanted wanted,
+                                                         bool explore, Channel& used) {
+  std::vector<Channel> retired;
   Streams closing;
   std::unique_lock lock(mutex_);
+  if (const uint64_t doubts = transport_.liveness().doubts(); doubts != doubts_) {
+    doubts_ = doubts;
+    Reconnect(closing, retired);
+  }
   const auto least_busy = std::ranges::min_element(connections_, {}, &Connection::leases);
   const size_t index = least_busy - connections_.begin();
   Connection& connection = *least_busy;
   ++connection.leases;
   if (absl::Now() >= connection.expiry) Renew(connection, closing);
   const uint64_t generation = connection.generation;
-  if (replica.empty() && connection.probes_left > 0) {
+  if (explore && connection.probes_left > 0) {
     --connection.probes_left;
-  } else if (std::unique_ptr<RunStream> idle = TakeIdle(connection, replica)) {
+  } else if (std::unique_ptr<RunStream> idle = TakeIdle(connection, wanted)) {
     return Lend(index, generation, std::move(idle));
   }
 
   if (connection.channel == nullptr) connection.channel = transport_.NewChannel();
-  const Channel channel = connection.channel;
+  used = connection.channel;
   lock.unlock();
   closing.clear();
-  absl::StatusOr<std::unique_ptr<RunStream>> opened = transport_.OpenRun(call, channel);
+  absl::StatusOr<std::unique_ptr<RunStream>> opened = transport_.OpenRun(call, used);
   lock.lock();
 
   if (opened.ok()) {
@@ -75,17 +107,18 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call,
   connection.probes_left = 0;
   // A channel reconnects only while somebody polls it, and fails calls until then. A new one makes
   // the next call wait for its attempt.
-  if (absl::IsUnavailable(opened.status()) && connection.channel == channel) {
+  if (absl::IsUnavailable(opened.status()) && connection.channel == used) {
     connection.channel = nullptr;
   }
   return opened.status();
 }
 
 void StreamPool::Forget(const std::string& replica) {
+  const auto is_it = [&](const std::string& one) { return one == replica; };
   Streams closing;
   const std::lock_guard lock(mutex_);
   for (Connection& connection : connections_) {
-    while (auto stream = TakeIdle(connection, replica)) closing.push_back(std::move(stream));
+    while (auto stream = TakeIdle(connection, is_it)) closing.push_back(std::move(stream));
   }
 }
 
@@ -100,7 +133,8 @@ void StreamPool::Return(Lease& lease) {
 }
 
 void StreamPool::Renew(Connection& connection, Streams& closing) {
-  closing = std::exchange(connection.idle, {});
+  std::ranges::move(connection.idle, std::back_inserter(closing));
+  connection.idle.clear();
   // The first generations are brief, because they may begin before every replica has connected.
   connection.lifetime = std::min(max_stream_age_, 4 * connection.lifetime);
   connection.expiry = absl::Now() + connection.lifetime;
@@ -109,15 +143,21 @@ void StreamPool::Renew(Connection& connection, Streams& closing) {
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.leases == 0; });
 }
 
-std::unique_ptr<RunStream> StreamPool::TakeIdle(Connection& connection,
-                                                const std::string& replica) {
+void StreamPool::Reconnect(Streams& closing, std::vector<Channel>& retired) {
+  for (Connection& connection : connections_) {
+    retired.push_back(std::move(connection.channel));
+    connection.lifetime = Connection().lifetime;
+    Renew(connection, closing);
+  }
+}
+
+std::unique_ptr<RunStream> StreamPool::TakeIdle(Connection& connection, Wanted wanted) {
   // Newest first, so that a lone caller stays on one stream for each replica.
   auto idle = std::views::reverse(connection.idle);
-  const auto load = [&](const auto& stream) { return replicas_[stream->replica()]; };
-  const auto wanted = [&](const auto& stream) { return stream->replica() == replica; };
-  const auto found = replica.empty() ? std::ranges::min_element(idle, {}, load)
-                                     : std::ranges::find_if(idle, wanted);
-  if (found == idle.end()) return nullptr;
+  const auto found = std::ranges::min_element(idle, {}, [&](const auto& stream) {
+    return std::pair(!wanted(stream->replica()), replicas_[stream->replica()]);
+  });
+  if (found == idle.end() || !wanted((*found)->replica())) return nullptr;
   std::unique_ptr<RunStream> stream = std::move(*found);
   connection.idle.erase(std::next(found).base());
   return stream;

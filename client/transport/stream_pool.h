@@ -5,10 +5,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/runtime/call_context.h"
@@ -53,13 +55,18 @@ class StreamPool {
   // A stream to one replica. UNAVAILABLE if new streams do not reach it.
   absl::StatusOr<Lease> Take(CallContext& call, const std::string& replica);
 
+  // A stream to a replica that is `wanted`, or nothing if the target has no such replica that
+  // answers. `wanted` may run under the pool's lock.
+  using Wanted = absl::FunctionRef<bool(const std::string& replica)>;
+  absl::StatusOr<std::optional<Lease>> Search(CallContext& call, Wanted wanted);
+
   // Closes the idle streams to a replica that has failed, so that retries do not meet them.
   void Forget(const std::string& replica);
 
  private:
   using Streams = std::vector<std::unique_ptr<RunStream>>;
 
-  // Its streams are all replaced together, as one generation.
+  // A channel and its streams. The streams are all replaced together, as one generation.
   struct Connection {
     Channel channel;
     Streams idle;
@@ -67,8 +74,8 @@ class StreamPool {
     uint64_t generation = 0;
     absl::Duration lifetime = absl::Milliseconds(10);
     absl::Time expiry = absl::InfinitePast();
-    // Only a new stream can find a replica. So a generation opens one for every lease, until a
-    // full turn of round_robin has shown nothing new.
+    // gRPC gives each new stream to the next replica in turn, and does not list the replicas. So a
+    // generation opens a stream for every lease, until a full turn has shown no new replica.
     std::set<std::string> replicas_seen;
     int64_t probes_left = 0;
   };
@@ -79,13 +86,15 @@ class StreamPool {
     auto operator<=>(const Load&) const = default;
   };
 
-  // An idle stream to `replica` (empty for any), or else a new one to wherever it lands.
-  absl::StatusOr<Lease> TakeOrOpen(CallContext& call, const std::string& replica);
+  // An idle stream to a `wanted` replica, or else a new one to wherever it lands. With `explore`,
+  // it may prefer a new stream in order to find replicas. `used` receives a new stream's channel.
+  absl::StatusOr<Lease> TakeOrOpen(CallContext& call, Wanted wanted, bool explore, Channel& used);
   void Return(Lease& lease);
 
   // These need the lock. Streams are closed after it is released, by way of `closing`.
   void Renew(Connection& connection, Streams& closing);
-  std::unique_ptr<RunStream> TakeIdle(Connection& connection, const std::string& replica);
+  void Reconnect(Streams& closing, std::vector<Channel>& retired);
+  std::unique_ptr<RunStream> TakeIdle(Connection& connection, Wanted wanted);
   Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<RunStream> stream);
 
   Transport& transport_;
@@ -94,6 +103,7 @@ class StreamPool {
   std::vector<Connection> connections_;
   std::map<std::string, Load> replicas_;
   uint64_t turn_ = 0;
+  uint64_t doubts_ = 0;  // Those of the transport that have been acted on.
 };
 
 }  // namespace warpline::client

@@ -7,15 +7,14 @@
 #include <algorithm>
 #include <atomic>
 #include <bitset>
-#include <cerrno>
-#include <fstream>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/transport/target.h"
+#include "client/transport/tls.h"
 #include "proto/grpc_bridge.h"
 #include "tensor/status_macros.h"
 
@@ -24,38 +23,58 @@ namespace {
 
 using Metadata = std::map<std::string, std::string>;
 
-constexpr absl::Duration kOpenTimeout = absl::Seconds(5);
-constexpr unsigned kCertificateRefreshSeconds = 1;
+// How long a replica may be silent while a stream opens, and after that. With other replicas to
+// turn to, it gets less time.
+constexpr absl::Duration kOpenSilence = absl::Seconds(5);
+constexpr absl::Duration kSilenceAlone = absl::Seconds(20);
+constexpr absl::Duration kSilenceAmongSeveral = absl::Seconds(kPingSeconds + 5);
+// After this much silence, new calls are steered to other replicas.
+constexpr absl::Duration kDoubtAfter = absl::Seconds(2);
+// After this much a ping is overdue, and the replica is tried on a new connection.
+constexpr absl::Duration kProbeAfter = absl::Seconds(kPingSeconds + 2);
+// How often a waiting stream looks at its socket.
+constexpr absl::Duration kLookInterval = absl::Milliseconds(200);
+// How long an abandoned write may take to drain before its connection is cut.
+constexpr absl::Duration kDrainTime = absl::Milliseconds(250);
 
 class GrpcStream final : public RunStream {
  public:
-  GrpcStream(const Channel& channel, const std::string& method, const Metadata& metadata) {
+  GrpcStream(Transport& transport, Channel channel, const std::string& method,
+             const Metadata& metadata)
+      : transport_(transport), channel_(std::move(channel)) {
     for (const auto& [key, value] : metadata) context_.AddMetadata(key, value);
-    rpc_ = grpc::GenericStub(channel).PrepareCall(
-        &context_, "/warpline.v1.WarplineService/" + method, &queue_);
+    rpc_ = grpc::GenericStub(channel_->grpc)
+               .PrepareCall(&context_, "/warpline.v1.WarplineService/" + method, &queue_);
     rpc_->StartCall(Begin(kWrite));
   }
 
   ~GrpcStream() override {
     context_.TryCancel();
-    while (pending_.any()) Poll(absl::InfiniteFuture());
+    while (pending_.any()) {
+      if (!Poll(absl::Now() + kDrainTime)) channel_->sockets->Cut(context_.peer());
+    }
     queue_.Shutdown();
   }
 
   absl::Status AwaitReplica(CallContext& call) {
-    const absl::Time give_up = absl::Now() + kOpenTimeout;
-    WARPLINE_RETURN_IF_ERROR(Await(call, kWrite, give_up));
+    WARPLINE_RETURN_IF_ERROR(Await(call, kWrite));
     rpc_->ReadInitialMetadata(Begin(kRead));
-    WARPLINE_RETURN_IF_ERROR(Await(call, kRead, give_up));
+    WARPLINE_RETURN_IF_ERROR(Await(call, kRead));
     const auto& metadata = context_.GetServerInitialMetadata();
     const auto found = metadata.find("warpline-replica");
-    if (found == metadata.end()) return Ended(call, give_up);
+    if (found == metadata.end()) return Ended(call);
     replica_.assign(found->second.data(), found->second.size());
+    peer_ = context_.peer();
+    replica_heard_ = transport_.liveness().OfReplica(replica_);
+    peer_heard_ = transport_.liveness().OfPeer(peer_);
+    Hear();
+    limit_ = kSilenceAlone;
     return absl::OkStatus();
   }
 
   absl::StatusOr<absl::Cord> Unary(CallContext& call, absl::Cord request) {
-    WARPLINE_RETURN_IF_ERROR(Await(call, kWrite, absl::Now() + kOpenTimeout));
+    WARPLINE_RETURN_IF_ERROR(Await(call, kWrite));
+    limit_ = kSilenceAlone;
     rpc_->WriteLast(ToByteBuffer(std::move(request)), {}, Begin(kWrite));
     WARPLINE_RETURN_IF_ERROR(Await(call, kWrite));
     WARPLINE_ASSIGN_OR_RETURN(absl::Cord reply, Receive(call));
@@ -68,6 +87,7 @@ class GrpcStream final : public RunStream {
   bool cancelled_by_server() const { return cancelled_by_server_; }
 
   const std::string& replica() const override { return replica_; }
+  const std::string& peer() const override { return peer_; }
   bool readable() const override { return reading_ && !pending_[kRead]; }
 
   absl::Status Send(CallContext& call, absl::Cord message) override {
@@ -80,6 +100,7 @@ class GrpcStream final : public RunStream {
     StartReading();
     WARPLINE_RETURN_IF_ERROR(Await(call, kRead));
     reading_ = false;
+    Hear();
     absl::Cord message = ToCord(incoming_);
     incoming_.Clear();
     return message;
@@ -110,30 +131,70 @@ class GrpcStream final : public RunStream {
     return true;
   }
 
-  absl::Status Complete(CallContext& call, Operation operation, absl::Time give_up) {
-    {
-      const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
-      while (pending_[operation] && call.status().ok() && absl::Now() < give_up) {
-        Poll(std::min(call.deadline(), give_up));
-      }
-    }
-    WARPLINE_RETURN_IF_ERROR(call.status());
-    if (!pending_[operation]) return absl::OkStatus();
-    return absl::UnavailableError(
-        absl::StrCat("no answer within ", absl::FormatDuration(kOpenTimeout)));
+  void Hear() const {
+    if (replica_heard_ == nullptr) return;
+    replica_heard_->Now();
+    peer_heard_->Now();
   }
 
-  absl::Status Await(CallContext& call, Operation operation,
-                     absl::Time give_up = absl::InfiniteFuture()) {
-    WARPLINE_RETURN_IF_ERROR(Complete(call, operation, give_up));
-    return succeeded_[operation] ? absl::OkStatus() : Ended(call, give_up);
+  // When any stream last heard from the other end of this one.
+  absl::Time LastHeard() const {
+    return (replica_heard_ ? replica_heard_ : transport_.liveness().OfPeer(context_.peer()))
+        ->last();
+  }
+
+  // Opens streams on a new connection until this stream's replica answers one, or `time` is up. A
+  // replica behind a proxy that buffers can be alive while this connection is silent.
+  void Probe(CallContext& call, absl::Duration time) {
+    if (replica_heard_ == nullptr || replica_heard_->probing.exchange(true)) return;
+    const absl::Time heard = replica_heard_->last();
+    CallContext probe({.timeout = time, .deadline = call.deadline()});
+    const CallContext::Watch watch(call, [&] { probe.Cancel(); });
+    const Channel channel = transport_.NewChannel();
+    while (transport_.OpenRun(probe, channel).ok() && replica_heard_->last() == heard &&
+           !Poll(absl::Now() + kLookInterval / 4)) {
+    }
+    replica_heard_->probing = false;
+  }
+
+  // Waits until `operation` completes, the call ends or the replica is lost.
+  absl::Status Complete(CallContext& call, Operation operation) {
+    Liveness& liveness = transport_.liveness();
+    const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
+    const absl::Time start = absl::Now();
+    Silence silence(start, liveness.several() ? std::min(limit_, kSilenceAmongSeveral) : limit_);
+    bool doubted = false;
+    while (pending_[operation] && call.status().ok()) {
+      if (Poll(std::min(call.deadline(), absl::Now() + kLookInterval))) continue;
+      const absl::Time heard = LastHeard();
+      const absl::Status alive =
+          silence.Update(absl::Now(), channel_->sockets->Measure(context_.peer()), heard);
+      const bool suspect =
+          silence.length() >= kDoubtAfter || (!call.status().ok() && heard < start);
+      if (!alive.ok() || (suspect && liveness.several() && !std::exchange(doubted, true))) {
+        liveness.Doubt();
+      }
+      WARPLINE_RETURN_IF_ERROR(alive);
+      if (silence.length() >= kProbeAfter) Probe(call, silence.left());
+    }
+    return call.status();
+  }
+
+  absl::Status Await(CallContext& call, Operation operation) {
+    WARPLINE_RETURN_IF_ERROR(Complete(call, operation));
+    return succeeded_[operation] ? absl::OkStatus() : Ended(call);
   }
 
   // Why the stream is over.
-  absl::Status Ended(CallContext& call, absl::Time give_up) {
+  absl::Status Ended(CallContext& call) {
     rpc_->Finish(&status_, Begin(kFinish));
-    WARPLINE_RETURN_IF_ERROR(Complete(call, kFinish, give_up));
+    WARPLINE_RETURN_IF_ERROR(Complete(call, kFinish));
     cancelled_by_server_ = status_.error_code() == grpc::CANCELLED;
+    const auto& trailers = context_.GetServerTrailingMetadata();
+    if (const auto retryable = trailers.find("warpline-retryable");
+        retryable != trailers.end() && retryable->second == "true" && !status_.ok()) {
+      return MarkRetryable(FromGrpcStatus(status_));
+    }
     switch (status_.error_code()) {
       case grpc::OK:
       case grpc::CANCELLED:
@@ -146,6 +207,8 @@ class GrpcStream final : public RunStream {
     }
   }
 
+  Transport& transport_;
+  const Channel channel_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> rpc_;
@@ -155,36 +218,13 @@ class GrpcStream final : public RunStream {
   grpc::ByteBuffer incoming_;
   grpc::Status status_;
   bool cancelled_by_server_ = false;
+  absl::Duration limit_ = kOpenSilence;
+  // These four are set once a Run stream is open.
   std::string replica_;
+  std::string peer_;
+  std::shared_ptr<Heard> replica_heard_;
+  std::shared_ptr<Heard> peer_heard_;
 };
-
-// gRPC only logs a bad path, and then waits for the file to appear.
-absl::Status CheckPem(const char* option, const std::string& path) {
-  if (path.empty()) return absl::OkStatus();
-  std::ifstream file(path);
-  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat(option, ": cannot read ", path));
-  for (std::string line; std::getline(file, line);) {
-    if (absl::StartsWith(line, "-----BEGIN ")) return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(absl::StrCat(option, ": ", path, " is not a PEM file"));
-}
-
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const TlsOptions& tls) {
-  if (tls.cert.empty() != tls.key.empty()) {
-    return absl::InvalidArgumentError("tls: a certificate and its key go together");
-  }
-  WARPLINE_RETURN_IF_ERROR(CheckPem("tls ca", tls.ca));
-  WARPLINE_RETURN_IF_ERROR(CheckPem("tls cert", tls.cert));
-  WARPLINE_RETURN_IF_ERROR(CheckPem("tls key", tls.key));
-  if (tls.ca.empty() && tls.cert.empty()) return grpc::SslCredentials({});
-  grpc::experimental::TlsChannelCredentialsOptions options;
-  options.set_certificate_provider(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          tls.key, tls.cert, tls.ca, kCertificateRefreshSeconds));
-  if (!tls.ca.empty()) options.watch_root_certs();
-  if (!tls.cert.empty()) options.watch_identity_key_cert_pairs();
-  return grpc::experimental::TlsCredentials(options);
-}
 
 // gRPC aborts on metadata that HTTP/2 cannot carry.
 absl::Status CheckMetadata(const Metadata& metadata) {
@@ -215,19 +255,23 @@ class GrpcTransport final : public Transport {
     arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
     arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2'000);
     arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 5'000);
-    // Between calls, gRPC reads the answer to a ping only every 5 s.
-    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 15'000);
-    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 1'000 * kPingSeconds);
+    // Long, because liveness.h judges the connections that a call is waiting on.
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 300'000);
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     if (options_.tls && !options_.tls->server_name.empty()) {
       arguments.SetSslTargetNameOverride(options_.tls->server_name);
     }
-    return grpc::CreateCustomChannel(options_.target, credentials_, arguments);
+    if (IsLocal(options_.target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    auto channel = std::make_shared<ChannelParts>();
+    channel->sockets = Sockets::Of(arguments);
+    channel->grpc = grpc::CreateCustomChannel(options_.target, credentials_, arguments);
+    return channel;
   }
 
   absl::StatusOr<std::unique_ptr<RunStream>> OpenRun(CallContext& call,
                                                      const Channel& channel) override {
-    auto stream = std::make_unique<GrpcStream>(channel, "Run", options_.metadata);
+    auto stream = std::make_unique<GrpcStream>(*this, channel, "Run", options_.metadata);
     const absl::Status status = stream->AwaitReplica(call);
     if (status.ok() || stream->cancelled_by_server()) answered_ = true;
     WARPLINE_RETURN_IF_ERROR(status);
@@ -236,18 +280,20 @@ class GrpcTransport final : public Transport {
 
   absl::StatusOr<absl::Cord> Unary(CallContext& call, const Channel& channel,
                                    const std::string& method, absl::Cord request) override {
-    GrpcStream stream(channel, method, options_.metadata);
+    GrpcStream stream(*this, channel, method, options_.metadata);
     auto reply = stream.Unary(call, std::move(request));
     if (reply.ok() || stream.cancelled_by_server()) answered_ = true;
     return reply;
   }
 
   bool answered() const override { return answered_; }
+  Liveness& liveness() override { return liveness_; }
 
  private:
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::atomic<bool> answered_ = false;
+  Liveness liveness_;
 };
 
 }  // namespace
@@ -257,7 +303,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(const ClientOptions
   if (!options.tls) {
     return std::make_unique<GrpcTransport>(options, grpc::InsecureChannelCredentials());
   }
-  WARPLINE_ASSIGN_OR_RETURN(auto credentials, Credentials(*options.tls));
+  WARPLINE_ASSIGN_OR_RETURN(auto credentials, TlsCredentials(*options.tls));
   return std::make_unique<GrpcTransport>(options, std::move(credentials));
 }
 

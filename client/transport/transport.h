@@ -1,5 +1,5 @@
-// The client's whole use of gRPC. Nothing here has a thread: whoever waits on a stream polls its
-// socket, so a small call is not handed from thread to thread.
+// The client's use of gRPC. Nothing here has a thread: whoever waits on a stream polls its socket,
+// so a small call is not handed from thread to thread.
 #ifndef WARPLINE_CLIENT_TRANSPORT_TRANSPORT_H_
 #define WARPLINE_CLIENT_TRANSPORT_TRANSPORT_H_
 
@@ -9,6 +9,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "client/runtime/call_context.h"
+#include "client/transport/liveness.h"
+#include "client/transport/run_stream.h"
+#include "client/transport/sockets.h"
 #include "warpline/client.h"
 
 namespace grpc {
@@ -18,24 +21,16 @@ class Channel;
 namespace warpline::client {
 
 // One connection to each replica. Successive streams go to the replicas in turn.
-using Channel = std::shared_ptr<grpc::Channel>;
+struct ChannelParts {
+  // gRPC's shutdown would wait for a write that is stuck.
+  ~ChannelParts() { sockets->CutFull(); }
 
-// A Run stream, for one thread at a time. It is of no use after an error, and closes when
-// destroyed. A broken connection is UNAVAILABLE, however gRPC came to notice it.
-class RunStream {
- public:
-  virtual ~RunStream() = default;
-
-  virtual const std::string& replica() const = 0;
-
-  virtual absl::Status Send(CallContext& call, absl::Cord message) = 0;
-  virtual absl::StatusOr<absl::Cord> Receive(CallContext& call) = 0;
-
-  // Whether a reply, or the end of the stream, came during a Send.
-  virtual bool readable() const = 0;
+  std::shared_ptr<Sockets> sockets;
+  std::shared_ptr<grpc::Channel> grpc;
 };
+using Channel = std::shared_ptr<const ChannelParts>;
 
-// Thread-safe.
+// It must outlive its streams. Thread-safe.
 class Transport {
  public:
   static absl::StatusOr<std::unique_ptr<Transport>> Create(const ClientOptions& options);
@@ -53,6 +48,8 @@ class Transport {
 
   // Whether any replica ever has.
   virtual bool answered() const = 0;
+
+  virtual Liveness& liveness() = 0;
 };
 
 }  // namespace warpline::client

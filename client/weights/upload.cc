@@ -1,10 +1,11 @@
 #include "client/weights/upload.h"
 
 #include <memory>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/calls/pieces.h"
+#include "client/transport/pieces.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -38,16 +39,28 @@ absl::StatusOr<WeightsContent> WeightsContent::From(const char* field, MatrixRea
                                               RowRange rows) -> absl::StatusOr<absl::Cord> {
     const auto bytes = static_cast<size_t>(rows.count * RowBytes(matrix));
     auto buffer = std::make_unique_for_overwrite<char[]>(bytes);
-    WARPLINE_RETURN_IF_ERROR(matrix.read(rows.first, rows.count, buffer.get()));
+    if (absl::Status status = matrix.read(rows.first, rows.count, buffer.get()); !status.ok()) {
+      // From the reader, these codes would be taken for a replica's, and the upload repeated.
+      const bool misleading = absl::IsNotFound(status) || absl::IsUnavailable(status);
+      return misleading ? absl::DataLossError(status.message()) : status;
+    }
     const absl::string_view view(buffer.get(), bytes);
     return absl::MakeCordFromExternal(view, [held = std::move(buffer)] {});
   };
   return content;
 }
 
-absl::StatusOr<TensorInfo> PutWeights(const ClientCore& core, CallContext& call,
-                                      StreamPool::Lease& lease, const WeightsContent& content) {
-  Pieces pieces(core, content.rows, RowBytes(content));
+absl::Status MatrixHasChanged() {
+  return absl::FailedPreconditionError(
+      "weights: a replica lacks them, and the matrix has changed since it was put; put it again");
+}
+
+absl::StatusOr<TensorInfo> PutWeights(CallContext& call, StreamPool::Lease& lease,
+                                      const WeightsContent& content,
+                                      std::vector<size_t>* fingerprints) {
+  Pieces pieces({.connections = 1, .piece_bytes = content.piece_bytes}, content.rows,
+                RowBytes(content));
+  size_t piece = 0;
   pieces.Drain([&](RowRange rows) -> absl::Status {
     if (lease.stream().readable()) {
       // Only a refusal comes early. The server still expects the rest, so the stream is spent.
@@ -59,6 +72,12 @@ absl::StatusOr<TensorInfo> PutWeights(const ClientCore& core, CallContext& call,
     v1::PutTensorRequest& put = *request.message.mutable_put();
     if (rows.first == 0) Describe(content, *put.mutable_header());
     WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, content.read(call, rows));
+    const size_t fingerprint =
+        std::hash<std::string_view>()({bytes.Flatten().data(), bytes.size()});
+    if (content.fingerprints && (*content.fingerprints)[piece++] != fingerprint) {
+      return MatrixHasChanged();
+    }
+    if (fingerprints != nullptr) fingerprints->push_back(fingerprint);
     put.set_data(request.attachments.Add(std::move(bytes)));
     return Send(call, lease, std::move(request));
   });
@@ -70,8 +89,7 @@ absl::StatusOr<TensorInfo> PutWeights(const ClientCore& core, CallContext& call,
 }
 
 absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
-                                         StreamPool::Lease& owner, StreamPool::Lease& lease,
-                                         const WeightsContent& content) {
+                                         StreamPool::Lease& owner, const WeightsContent& content) {
   Request create;
   Describe(content, *create.message.mutable_create_temporary());
   WARPLINE_ASSIGN_OR_RETURN(const Reply created, Exchange(call, owner, std::move(create)));
@@ -79,7 +97,7 @@ absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
   const std::string& id = created.message.put().tensor().id();
   if (content.rows == 0 || content.columns == 0) return id;
 
-  Pieces pieces(core, content.rows, RowBytes(content));
+  Pieces pieces(core.options, content.rows, RowBytes(content));
   const auto write_through = [&](StreamPool::Lease& stream) {
     pieces.Drain([&](RowRange rows) -> absl::Status {
       Request request;
@@ -93,11 +111,12 @@ absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
                                       : status;
     });
   };
-  core.helpers.Share([&] { write_through(lease); }, pieces.width() - 1,
+  core.helpers.Share([&] { write_through(owner); }, pieces.width() - 1,
                      [&] {
-                       auto other = core.streams.Take(call, lease.replica());
+                       auto other = core.streams.Take(call, owner.replica());
                        if (other.ok()) write_through(*other);
                      });
+  owner.set_idle(false);
   WARPLINE_RETURN_IF_ERROR(pieces.status());
   return id;
 }

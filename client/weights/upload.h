@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -14,6 +16,7 @@
 
 namespace warpline::client {
 
+// A matrix to send, and how to get its bytes.
 struct WeightsContent {
   // Errors name `field`.
   static absl::StatusOr<WeightsContent> From(const char* field, const MatrixView& matrix,
@@ -25,17 +28,24 @@ struct WeightsContent {
   int64_t columns = 0;
   DType stored_as = DType::kF16;
   std::function<absl::StatusOr<absl::Cord>(CallContext&, RowRange)> read;
+  // For lasting weights: the size of the pieces, and a hash of each from the first upload.
+  int64_t piece_bytes = 0;
+  std::shared_ptr<const std::vector<size_t>> fingerprints;
 };
 
-// Uploads lasting weights.
-absl::StatusOr<TensorInfo> PutWeights(const ClientCore& core, CallContext& call,
-                                      StreamPool::Lease& lease, const WeightsContent& content);
+// Uploads lasting weights, and adds the hash of each piece to `fingerprints` if that is given. If
+// `content` has fingerprints, a piece that differs is never sent, so nothing becomes resident.
+absl::StatusOr<TensorInfo> PutWeights(CallContext& call, StreamPool::Lease& lease,
+                                      const WeightsContent& content,
+                                      std::vector<size_t>* fingerprints = nullptr);
+
+absl::Status MatrixHasChanged();
 
 // Creates a temporary on `owner`, with which it ends, and gives its id. It is written through
-// `lease` and as many other streams to that replica as will help.
+// `owner`, which keeps the server from closing that as idle, and as many other streams as will
+// help.
 absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
-                                         StreamPool::Lease& owner, StreamPool::Lease& lease,
-                                         const WeightsContent& content);
+                                         StreamPool::Lease& owner, const WeightsContent& content);
 
 }  // namespace warpline::client
 

@@ -3,48 +3,90 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/runtime/fork_guard.h"
 #include "tensor/status_macros.h"
 
 namespace warpline {
+namespace {
 
 using client::CallContext;
 using client::ClientCore;
 using client::WeightsContent;
 
-WeightsSource::WeightsSource(WeightsContent content, std::string id,
-                             std::shared_ptr<ClientCore> core)
-    : content_(std::move(content)), lasting_id_(std::move(id)), temporary_core_(std::move(core)) {}
+absl::StatusOr<TensorInfo> HoldOn(CallContext& call, WeightsSource::Lease& owner,
+                                  const std::string& id_or_name) {
+  client::Request request;
+  request.message.set_hold_weights(id_or_name);
+  WARPLINE_ASSIGN_OR_RETURN(const client::Reply reply, Exchange(call, owner, std::move(request)));
+  owner.set_idle(false);
+  return client::FromProto(reply.message.put().tensor());
+}
 
-Weights WeightsSource::Lasting(WeightsContent content, TensorInfo info) {
+}  // namespace
+
+WeightsSource::WeightsSource(Kind kind, WeightsContent content, std::string id,
+                             std::shared_ptr<ClientCore> core)
+    : kind_(kind), content_(std::move(content)), id_(std::move(id)), core_(std::move(core)) {}
+
+Weights WeightsSource::Wrap(std::unique_ptr<WeightsSource> source, TensorInfo info) {
   Weights weights;
-  weights.source_.reset(new WeightsSource(std::move(content), info.id, nullptr));
   weights.info_ = std::move(info);
+  weights.source_.reset(source.release(), [](WeightsSource* last) {
+    if (!client::ForkGuard::Forked()) delete last;  // Its streams are the parent's.
+  });
   return weights;
 }
 
+Weights WeightsSource::Lasting(WeightsContent content, TensorInfo info) {
+  std::unique_ptr<WeightsSource> source(
+      new WeightsSource(Kind::kLasting, std::move(content), info.id, nullptr));
+  return Wrap(std::move(source), std::move(info));
+}
+
 Weights WeightsSource::Temporary(WeightsContent content, std::shared_ptr<ClientCore> core) {
-  Weights weights;
-  weights.info_ = {.dtype = content.stored_as, .rows = content.rows, .columns = content.columns};
-  weights.source_.reset(new WeightsSource(std::move(content), "", std::move(core)));
-  return weights;
+  TensorInfo info = {.dtype = content.stored_as, .rows = content.rows, .columns = content.columns};
+  std::unique_ptr<WeightsSource> source(
+      new WeightsSource(Kind::kTemporary, std::move(content), "", std::move(core)));
+  return Wrap(std::move(source), std::move(info));
+}
+
+absl::StatusOr<Weights> WeightsSource::Hold(const std::shared_ptr<ClientCore>& core,
+                                            CallContext& call, const std::string& id_or_name) {
+  TensorInfo info;
+  std::unique_ptr<Lease> owner;
+  client::Lacking lacking;
+  WARPLINE_RETURN_IF_ERROR(core->RetryOnStream(call, lacking, [&](Lease& lease) -> absl::Status {
+    WARPLINE_ASSIGN_OR_RETURN(info, HoldOn(call, lease, id_or_name));
+    owner = std::make_unique<Lease>(std::move(lease));
+    return absl::OkStatus();
+  }));
+  std::unique_ptr<WeightsSource> source(new WeightsSource(Kind::kHeld, {}, info.id, core));
+  Replica& first = source->replicas_[owner->replica()];
+  first = {.copy = {info.id, 1}, .owner = std::move(owner)};
+  return Wrap(std::move(source), std::move(info));
 }
 
 absl::Status WeightsSource::Use(ClientCore& core, CallContext& call, Lease& lease,
                                 absl::FunctionRef<absl::Status(const std::string&)> request) {
-  if (temporary_core_ != nullptr && temporary_core_.get() != &core) {
-    return absl::InvalidArgumentError("weights: a temporary serves only the client that made it");
+  if (core_ != nullptr && core_.get() != &core) {
+    return absl::InvalidArgumentError(
+        "weights: a temporary or a hold serves only the client that made it");
   }
-  Copy copy{.id = lasting_id_};
+  Copy copy{.id = kind_ == Kind::kLasting ? id_ : ""};
   {
     const std::lock_guard lock(mutex_);
     const auto found = replicas_.find(lease.replica());
-    if (found != replicas_.end() && found->second.copy.uploads > 0) copy = found->second.copy;
+    if (found != replicas_.end() && found->second.copy.generation > 0) copy = found->second.copy;
   }
   if (!copy.id.empty()) {
     if (absl::Status status = request(copy.id); !absl::IsNotFound(status)) return status;
   }
   WARPLINE_ASSIGN_OR_RETURN(copy, Restore(core, call, lease, copy));
-  return request(copy.id);
+  absl::Status status = request(copy.id);
+  if (!absl::IsNotFound(status)) return status;
+  // The new copy was lost as well, as when the server closes its idle stream. Retry as a whole.
+  return client::MarkRetryable(absl::AbortedError(
+      absl::StrCat("a replica lost the weights before they were used: ", status.message())));
 }
 
 absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(ClientCore& core, CallContext& call,
@@ -56,43 +98,55 @@ absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(ClientCore& core, Cal
   std::unique_ptr<Lease> owner;
   std::unique_lock lock(mutex_);
   Replica& replica = replicas_[lease.replica()];
-  while (replica.sending) {
+  while (replica.providing) {
     WARPLINE_RETURN_IF_ERROR(call.status());
     changed_.wait_until(lock, absl::ToChronoTime(call.deadline()));
+    // A replica that failed one piece would fail those that waited too, each in its own time.
+    if (!replica.providing && absl::IsUnavailable(replica.outcome)) return replica.outcome;
   }
-  if (replica.copy.uploads > lost.uploads) return replica.copy;
+  if (replica.copy.generation > lost.generation) return replica.copy;
 
-  replica.sending = true;
+  replica.providing = true;
   lock.unlock();
-  const absl::StatusOr<std::string> id = Send(core, call, lease, owner);
+  const absl::StatusOr<std::string> id = Provide(core, call, lease, owner);
   lock.lock();
-  replica.sending = false;
+  replica.providing = false;
+  replica.outcome = id.status();
   changed_.notify_all();
   WARPLINE_RETURN_IF_ERROR(id.status());
-  replica.copy = {*id, replica.copy.uploads + 1};
+  replica.copy = {*id, replica.copy.generation + 1};
   std::swap(replica.owner, owner);
   return replica.copy;
 }
 
-absl::StatusOr<std::string> WeightsSource::Send(ClientCore& core, CallContext& call, Lease& lease,
-                                                std::unique_ptr<Lease>& owner) const {
-  if (temporary_core_ != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(Lease taken, core.streams.Take(call, lease.replica()));
-    owner = std::make_unique<Lease>(std::move(taken));
-    return PutTemporary(core, call, *owner, lease, content_);
+absl::StatusOr<std::string> WeightsSource::Provide(ClientCore& core, CallContext& call,
+                                                   Lease& lease,
+                                                   std::unique_ptr<Lease>& owner) const {
+  if (kind_ == Kind::kLasting) {
+    WARPLINE_ASSIGN_OR_RETURN(const TensorInfo info, PutWeights(call, lease, content_));
+    if (info.id == id_) return id_;
+    return client::MatrixHasChanged();
   }
-  WARPLINE_ASSIGN_OR_RETURN(const TensorInfo info, PutWeights(core, call, lease, content_));
-  if (info.id == lasting_id_) return info.id;
-  return absl::FailedPreconditionError(absl::StrCat(
-      "weights: a replica lacks ", lasting_id_, ", and the matrix has changed since it was put"));
+  WARPLINE_ASSIGN_OR_RETURN(Lease taken, core.streams.Take(call, lease.replica()));
+  owner = std::make_unique<Lease>(std::move(taken));
+  if (kind_ == Kind::kTemporary) return PutTemporary(core, call, *owner, content_);
+  WARPLINE_RETURN_IF_ERROR(HoldOn(call, *owner, id_).status());
+  return id_;
 }
 
-void WeightsSource::Drop(CallContext& call) {
+void WeightsSource::Release(const CallContext& call) {
+  // The result is in hand, so a replica that has since paused must not hold it up.
+  CallContext brief({.timeout = call.status().ok() ? absl::Seconds(1) : absl::ZeroDuration(),
+                     .deadline = call.deadline()});
   for (auto& [name, replica] : replicas_) {
-    if (replica.owner == nullptr) continue;
+    if (replica.owner == nullptr || !brief.status().ok()) continue;
     client::Request request;
-    request.message.set_drop_temporary(replica.copy.id);
-    if (!Exchange(call, *replica.owner, std::move(request)).ok()) replica.owner->set_idle(false);
+    if (is_temporary()) {
+      request.message.set_drop_temporary(replica.copy.id);
+    } else {
+      request.message.set_release_weights(replica.copy.id);
+    }
+    if (!Exchange(brief, *replica.owner, std::move(request)).ok()) replica.owner->set_idle(false);
   }
   replicas_.clear();
 }

@@ -16,57 +16,68 @@
 
 namespace warpline {
 
-// What stands behind a Weights handle that can send its content. However many pieces find that a
-// replica lacks it, one sends it and the others wait. Thread-safe.
+// What stands behind a Weights handle that is more than a name. It provides the weights on each
+// replica that a call reaches: by uploading them, or by holding those that are there. However many
+// pieces need that at once, one does it and the others wait. Thread-safe.
 class WeightsSource {
  public:
   using Lease = client::StreamPool::Lease;
 
-  // For weights that were uploaded as `info`, and that any replica may hold.
+  // For weights that were uploaded as `info`, and that any replica may have.
   static Weights Lasting(client::WeightsContent content, TensorInfo info);
-  // For an operand that lives on streams of `core`.
+  // For a matrix that lives on streams of `core`.
   static Weights Temporary(client::WeightsContent content,
                            std::shared_ptr<client::ClientCore> core);
+  // Finds a replica that has `id_or_name`, and holds the version that it has now.
+  static absl::StatusOr<Weights> Hold(const std::shared_ptr<client::ClientCore>& core,
+                                      client::CallContext& call, const std::string& id_or_name);
 
   // Null for a handle that is only a name.
   static WeightsSource* Of(const Weights& weights) { return weights.source_.get(); }
 
-  // Runs `request` with the id that the weights have on the replica of `lease`. On NOT_FOUND, sends
-  // them and runs it once more.
+  bool is_temporary() const { return kind_ == Kind::kTemporary; }
+
+  // Runs `request` with the id that the weights have on the replica of `lease`. NOT_FOUND means
+  // that this replica cannot have them.
   absl::Status Use(client::ClientCore& core, client::CallContext& call, Lease& lease,
                    absl::FunctionRef<absl::Status(const std::string& id)> request);
 
-  // Frees a temporary before returning, where destruction leaves that to the closing of its
-  // streams. Nothing else may be using it.
-  void Drop(client::CallContext& call);
+  // Frees a temporary or a hold, and keeps its streams for other calls. Destruction frees them too,
+  // a little later, by closing the streams. Nothing else may be using this source.
+  void Release(const client::CallContext& call);
 
  private:
+  enum class Kind { kLasting, kTemporary, kHeld };
+
   // The weights on one replica.
   struct Copy {
-    std::string id;  // Empty until a temporary is sent.
-    uint64_t uploads = 0;
+    std::string id;           // Empty if they must be provided before use.
+    uint64_t generation = 0;  // How often they have been provided.
   };
   struct Replica {
     Copy copy;
-    bool sending = false;
-    std::unique_ptr<Lease> owner;  // A temporary's stream.
+    bool providing = false;
+    absl::Status outcome;          // Of the last attempt to provide them.
+    std::unique_ptr<Lease> owner;  // The stream that a temporary or a hold ends with.
   };
 
-  WeightsSource(client::WeightsContent content, std::string id,
+  WeightsSource(Kind kind, client::WeightsContent content, std::string id,
                 std::shared_ptr<client::ClientCore> core);
+  static Weights Wrap(std::unique_ptr<WeightsSource> source, TensorInfo info);
 
   // A copy that is newer than `lost`.
   absl::StatusOr<Copy> Restore(client::ClientCore& core, client::CallContext& call, Lease& lease,
                                const Copy& lost);
-  absl::StatusOr<std::string> Send(client::ClientCore& core, client::CallContext& call,
-                                   Lease& lease, std::unique_ptr<Lease>& owner) const;
+  absl::StatusOr<std::string> Provide(client::ClientCore& core, client::CallContext& call,
+                                      Lease& lease, std::unique_ptr<Lease>& owner) const;
 
-  const client::WeightsContent content_;
-  const std::string lasting_id_;
-  const std::shared_ptr<client::ClientCore> temporary_core_;
+  const Kind kind_;
+  const client::WeightsContent content_;            // Unless kHeld.
+  const std::string id_;                            // Unless kTemporary.
+  const std::shared_ptr<client::ClientCore> core_;  // Unless kLasting.
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::string, Replica> replicas_;  // Those that it was sent to.
+  std::map<std::string, Replica> replicas_;  // Those that it was provided on.
 };
 
 }  // namespace warpline

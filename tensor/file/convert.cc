@@ -78,6 +78,15 @@ std::optional<Misfit> ConvertFloats(DType from, const void* in, int64_t count, D
   });
 }
 
+bool AllZero(DType dtype, const void* data, int64_t count) {
+  return VisitFloat(dtype, [&]<typename T>(T /*type*/) {
+    for (int64_t i = 0; i < count; ++i) {
+      if (Value(Load<T>(data, i)) != 0) return false;
+    }
+    return true;
+  });
+}
+
 void WidenIntegers(bool is_unsigned, const void* in, int64_t count, void* out) {
   for (int64_t i = 0; i < count; ++i) {
     Store(out, i, is_unsigned ? int64_t{Load<uint32_t>(in, i)} : int64_t{Load<int32_t>(in, i)});

@@ -18,6 +18,9 @@ struct Misfit {
 // that `to` cannot hold, and returns it.
 std::optional<Misfit> ConvertFloats(DType from, const void* in, int64_t count, DType to, void* out);
 
+// Whether every float in the array is 0 or -0.
+bool AllZero(DType dtype, const void* data, int64_t count);
+
 // From 32 bits to 64.
 void WidenIntegers(bool is_unsigned, const void* in, int64_t count, void* out);
 

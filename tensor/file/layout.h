@@ -33,10 +33,11 @@ struct StoredType {
 
 // NumPy has no bfloat16; "V2" is what it writes for the one from ml_dtypes.
 inline constexpr StoredType kStoredTypes[] = {
-    {"f2", "F16", DType::kF16, false}, {"V2", "BF16", DType::kBF16, false},
-    {"f4", "F32", DType::kF32, false}, {"f8", "F64", DType::kF64, false},
-    {"i4", "I32", DType::kI32, false}, {"i8", "I64", DType::kI64, false},
-    {"u4", "U32", DType::kI32, true},  {"u8", "U64", DType::kI64, true}};
+    {"f2", "F16", DType::kF16, false},  {"V2", "BF16", DType::kBF16, false},
+    {"f4", "F32", DType::kF32, false},  {"f8", "F64", DType::kF64, false},
+    {"i4", "I32", DType::kI32, false},  {"i8", "I64", DType::kI64, false},
+    {"u4", "U32", DType::kI32, true},   {"u8", "U64", DType::kI64, true},
+    {"b1", "BOOL", DType::kBool, false}};
 
 inline constexpr char kNpyMagic[] = "\x93NUMPY";
 

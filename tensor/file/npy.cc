@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -64,16 +65,17 @@ class Literals {
 };
 
 absl::Status Unsupported(absl::string_view what) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("holds ", what,
-                   "; convert it with astype() to float16, float32, float64 or a 32- or 64-bit "
-                   "integer type"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "holds ", what,
+      "; convert it with astype() to float16, float32, float64, bool or a 32- or 64-bit "
+      "integer type"));
 }
 
 absl::StatusOr<Layout> ParseType(absl::string_view descr) {
   const char order = descr.empty() ? '?' : descr.front();
   for (const StoredType& type : kStoredTypes) {
-    if ((order == '<' || order == '>' || order == '=') && descr.substr(1) == type.npy) {
+    // '|' means that the type has no byte order. NumPy says that of bf16 when it lacks ml_dtypes.
+    if (absl::StrContains("<>=|", order) && descr.substr(1) == type.npy) {
       return Layout{
           .dtype = type.dtype, .is_unsigned = type.is_unsigned, .big_endian = order == '>'};
     }

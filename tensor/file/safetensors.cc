@@ -132,7 +132,7 @@ absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::s
   if (type == std::end(kStoredTypes)) {
     return absl::InvalidArgumentError(
         absl::StrCat("tensor '", Printable(entry.name), "' has type ", Printable(entry.dtype),
-                     "; expected F16, BF16, F32, F64 or a 32- or 64-bit integer type"));
+                     "; expected F16, BF16, F32, F64, BOOL or a 32- or 64-bit integer type"));
   }
   WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(type->dtype, entry.shape));
   if (bytes != entry.bytes()) {

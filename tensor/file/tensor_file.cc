@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -71,6 +73,12 @@ absl::Status Named(const std::string& name, const absl::Status& status) {
                      : absl::Status(status.code(), absl::StrCat(name, ": ", status.message()));
 }
 
+absl::Status RoundsToZeros(const std::string& spec, const std::string& what, DType as) {
+  return absl::InvalidArgumentError(absl::StrCat(spec, ": rounding to ", DTypeName(as),
+                                                 " leaves only zeros of ", what, "; scale it up",
+                                                 as == DType::kF16 ? ", or use bf16" : ""));
+}
+
 // Writes the transpose of `in`, which is [columns, rows], to `out`.
 template <int64_t kSize>
 void Transpose(const char* in, int64_t rows, int64_t columns, char* out, int64_t out_columns) {
@@ -94,11 +102,14 @@ absl::StatusOr<std::unique_ptr<TensorFile>> TensorFile::Open(const std::string& 
         spec, ": has shape ", ShapeText(layout->shape), "; reshape it to [rows, columns]",
         layout->shape.size() == 3 ? ", or keep each sequence's last position with [:, -1]" : ""));
   }
-  return absl::WrapUnique(new TensorFile(spec, *std::move(file), *std::move(layout)));
+  return absl::WrapUnique(new TensorFile(spec, path, *std::move(file), *std::move(layout)));
 }
 
-TensorFile::TensorFile(std::string spec, InputFile file, Layout layout)
-    : spec_(std::move(spec)), file_(std::move(file)), layout_(std::move(layout)) {}
+TensorFile::TensorFile(std::string spec, std::string path, InputFile file, Layout layout)
+    : spec_(std::move(spec)),
+      path_(std::move(path)),
+      file_(std::move(file)),
+      layout_(std::move(layout)) {}
 
 absl::Status TensorFile::ReadRows(int64_t first, int64_t count, DType as, void* out) const {
   WARPLINE_RETURN_IF_ERROR(CheckRead(first, count, rows(), as));
@@ -110,6 +121,48 @@ absl::Status TensorFile::ReadRows(int64_t first, int64_t count, DType as, void* 
 absl::Status TensorFile::ReadElements(int64_t first, int64_t count, DType as, void* out) const {
   WARPLINE_RETURN_IF_ERROR(CheckRead(first, count, rows() * columns(), as));
   return Named(spec_, ReadStored(first, count, as, static_cast<char*>(out)));
+}
+
+absl::Status TensorFile::CheckSurvivesRounding(DType as) const {
+  if (as == dtype()) return absl::OkStatus();
+  const int64_t total = rows() * columns();
+  std::vector<double> block(std::min(total, kBlockElements));
+  bool had_values = false;
+  for (int64_t first = 0; first < total; first += kBlockElements) {
+    const int64_t count = std::min(total - first, kBlockElements);
+    WARPLINE_RETURN_IF_ERROR(ReadElements(first, count, dtype(), block.data()));
+    if (AllZero(dtype(), block.data(), count)) continue;
+    had_values = true;
+    WARPLINE_RETURN_IF_ERROR(ReadElements(first, count, as, block.data()));
+    if (!AllZero(as, block.data(), count)) return absl::OkStatus();
+  }
+  return had_values ? RoundsToZeros(spec_, "the matrix", as) : absl::OkStatus();
+}
+
+absl::Status TensorFile::CheckRowsSurvivedRounding(int64_t first, int64_t count, DType as,
+                                                   const void* rounded) const {
+  if (as == dtype() || columns() == 0) return absl::OkStatus();
+  const auto row_is_zero = [&](DType type, const void* rows, int64_t row) {
+    return AllZero(type, static_cast<const char*>(rows) + row * columns() * ElementBytes(type),
+                   columns());
+  };
+  // Rows of zeros, such as padding, come in runs, which are read again a block at a time.
+  const int64_t block_rows = std::max<int64_t>(kBlockElements / columns(), 1);
+  std::vector<double> block;
+  for (int64_t row = 0; row < count; ++row) {
+    int64_t run = 0;
+    while (row + run < count && run < block_rows && row_is_zero(as, rounded, row + run)) ++run;
+    if (run == 0) continue;
+    block.resize(run * columns());
+    WARPLINE_RETURN_IF_ERROR(ReadRows(first + row, run, dtype(), block.data()));
+    for (int64_t i = 0; i < run; ++i) {
+      if (!row_is_zero(dtype(), block.data(), i)) {
+        return RoundsToZeros(spec_, absl::StrCat("row ", first + row + i), as);
+      }
+    }
+    row += run - 1;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status TensorFile::CheckRead(int64_t first, int64_t count, int64_t limit, DType as) const {
@@ -156,7 +209,8 @@ absl::Status TensorFile::ReadTransposed(int64_t first, int64_t count, DType as, 
   constexpr int64_t kWidth = 32;
   constexpr int64_t kHeight = kBlockElements / kWidth;
   const int64_t size = ElementBytes(as);
-  const auto transpose = size == 2 ? Transpose<2> : size == 4 ? Transpose<4> : Transpose<8>;
+  const auto transpose = std::array{Transpose<1>, Transpose<2>, Transpose<4>, Transpose<8>}.at(
+      std::countr_zero(static_cast<uint64_t>(size)));
   std::vector<char> block(std::min(count, kHeight) * kWidth * size);
   for (int64_t left = 0; left < columns(); left += kWidth) {
     const int64_t width = std::min(columns() - left, kWidth);

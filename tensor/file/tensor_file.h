@@ -22,6 +22,8 @@ class TensorFile {
   static absl::StatusOr<std::unique_ptr<TensorFile>> Open(const std::string& spec);
 
   const std::string& spec() const { return spec_; }
+  // The part of spec() that names the file.
+  const std::string& path() const { return path_; }
 
   // As stored in the file. Unsigned integers have the signed type of their size.
   DType dtype() const { return layout_.dtype; }
@@ -38,11 +40,19 @@ class TensorFile {
   // that does not fit is an error.
   absl::Status ReadRows(int64_t first, int64_t count, DType as, void* out) const;
 
-  // As ReadRows, for a range of the elements of a tensor that has a single row or column.
+  // As ReadRows, for a range of the elements in the order in which the file stores them.
   absl::Status ReadElements(int64_t first, int64_t count, DType as, void* out) const;
 
+  // Fails if rounding to `as` would leave only zeros of a tensor that has other values. It reads
+  // only as far as the first value that survives.
+  absl::Status CheckSurvivesRounding(DType as) const;
+
+  // The same for each row on its own. `rounded` is what ReadRows gave for these rows.
+  absl::Status CheckRowsSurvivedRounding(int64_t first, int64_t count, DType as,
+                                         const void* rounded) const;
+
  private:
-  TensorFile(std::string spec, InputFile file, Layout layout);
+  TensorFile(std::string spec, std::string path, InputFile file, Layout layout);
 
   absl::Status CheckRead(int64_t first, int64_t count, int64_t limit, DType as) const;
   absl::Status ReadStored(int64_t first, int64_t count, DType as, char* out) const;
@@ -50,6 +60,7 @@ class TensorFile {
   bool transposed() const { return layout_.fortran_order && rows() > 1 && columns() > 1; }
 
   std::string spec_;
+  std::string path_;
   InputFile file_;
   Layout layout_;
 };

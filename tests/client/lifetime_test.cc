@@ -1,6 +1,8 @@
 // Deadlines, cancellation, asynchronous calls and retries, against one server.
 
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -132,6 +134,33 @@ TEST_F(LifetimeTest, BuffersAreNotTouchedOnceACallIsOver) {
   EXPECT_GT(interrupted, 0);
   EXPECT_TRUE(Eventually([&] { return client.Info().value().weights_bytes == 0; }));
   for (void* memory : mappings) munmap(memory, kBytes);
+}
+
+TEST_F(LifetimeTest, AForkedChildFailsAtOnceAndLeavesTheParentAlone) {
+  const Halves x = Halves::Random(4, 8, 1);
+  Weights temporary = client_.Temporary(x.view()).value();
+  ASSERT_THAT(Multiply(client_, {.a = x.view(), .weights = temporary}, 4), Succeeds());
+  Pending<SampleResult> inherited = client_.SampleAsync(OneHot());
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    const auto names_fork = testing::Matches(Fails(StatusCode::kFailedPrecondition, "fork"));
+    const bool refused = names_fork(client_.Sample(OneHot()).status()) &&
+                         names_fork(client_.SampleAsync(OneHot()).Wait().status()) &&
+                         names_fork(inherited.Wait().status()) &&
+                         names_fork(client_.Info().status()) &&
+                         names_fork(Client::Create({}).status());
+    temporary = {};
+    {
+      const Client destroyed = std::move(client_);
+    }
+    _exit(refused ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_THAT(inherited.Wait(), Succeeds());
+  EXPECT_THAT(Multiply(client_, {.a = x.view(), .weights = temporary}, 4), Succeeds());
 }
 
 TEST(OverloadTest, ABusyServerIsRetriedUntilItHasRoom) {

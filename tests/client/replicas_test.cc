@@ -119,6 +119,18 @@ TEST_P(ReplicasTest, ALoneCallerReachesEveryReplicaIncludingANewOne) {
   EXPECT_TRUE(reaches(GetParam()));
 }
 
+TEST_P(ReplicasTest, CallsFindTheOneReplicaThatHasTheWeights) {
+  const Weights by_id(Connect(servers_.back().address()).Put(b_.view()).value().id());
+  for (const int64_t piece_bytes : {4096, 64 << 20}) {
+    const Client client = ConnectToAll({.connections = 1, .piece_bytes = piece_bytes});
+    for (int i = 0; i < 2 * GetParam(); ++i) {
+      EXPECT_TRUE(Multiply(client, {.a = a_.view(), .weights = by_id}, b_.rows).value() ==
+                  product_);
+    }
+    EXPECT_THAT(client.Hold("absent"), Fails(absl::StatusCode::kNotFound, "absent"));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Of, ReplicasTest, testing::Values(2, 3, 4));
 
 }  // namespace

@@ -31,7 +31,7 @@ TEST_F(ResultsTest, EveryOptionReachesItsOwnRow) {
                   .top_p = std::vector<float>(kRows, 1),
                   .min_p = std::vector<float>(kRows, 0),
                   .temperature = std::vector<float>(kRows, 0),
-                  .allowed_tokens = {{DType::kI32, kRows, 1, mask.data()}},
+                  .allowed_bitmask = {{DType::kI32, kRows, 1, mask.data()}},
                   .logit_bias = std::vector<LogitBias>(kRows),
                   .prompt_tokens = std::vector<std::vector<int32_t>>(kRows),
                   .output_tokens = std::vector<std::vector<int32_t>>(kRows),
@@ -55,6 +55,62 @@ TEST_F(ResultsTest, EveryOptionReachesItsOwnRow) {
       EXPECT_THAT(client->Sample(args).value().tokens, ElementsAre(0, 0, 0, 0, 2, 3, 2, 1, 0, 1));
     }
   }
+}
+
+TEST_F(ResultsTest, EveryFormOfTheAllowedSetGivesTheBestAllowedToken) {
+  constexpr int kRows = 5;
+  for (const int vocabulary : {1, 32, 33, 64, 65, 96, 1001}) {
+    const Floats logits = Floats::Random(kRows, vocabulary, vocabulary);
+    const Floats chance = Floats::Random(kRows, vocabulary, 7);
+    const int narrow = (vocabulary + 31) / 32, wide = (vocabulary + 63) / 64;
+    std::vector<uint8_t> bools(logits.values.size());
+    std::vector<uint32_t> words32(kRows * narrow);
+    std::vector<uint64_t> words64(kRows * wide);
+    std::vector<AllowedIds> ids(kRows, {.tokens = {-1}});
+    std::vector<int64_t> best(kRows, vocabulary - 1);
+    for (int row = 0; row < kRows; ++row) {
+      const float* values = &logits.values[row * vocabulary];
+      for (int t = 0; t < vocabulary; ++t) {
+        if (t < vocabulary - 1 && chance.values[row * vocabulary + t] > 0.1F) continue;
+        bools[row * vocabulary + t] = 1;
+        words32[row * narrow + t / 32] |= 1U << (t % 32);
+        words64[row * wide + t / 64] |= uint64_t{1} << (t % 64);
+        ids[row].tokens.push_back(t);
+        if (values[t] > values[best[row]]) best[row] = t;
+      }
+    }
+    std::vector<SampleArgs> forms(4, {.logits = logits.view(), .temperature = {0}});
+    forms[0].allowed_tokens = {DType::kBool, kRows, vocabulary, bools.data()};
+    forms[1].allowed_ids = ids;
+    forms[2].allowed_bitmask = {DType::kI32, kRows, narrow, words32.data()};
+    forms[3].allowed_bitmask = {DType::kI64, kRows, wide, words64.data()};
+    for (const SampleArgs& args : forms) {
+      EXPECT_EQ(whole_.Sample(args).value().tokens, best) << vocabulary;
+      EXPECT_EQ(by_row_.Sample(args).value().tokens, best) << vocabulary;
+    }
+  }
+}
+
+TEST_F(ResultsTest, AnAllowedSetInTheWrongFormIsRefused) {
+  const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
+  const Floats x = Floats::Random(1, 100, 1);
+  const std::vector<int32_t> zeros(100);
+  const MatrixView words{DType::kI32, 1, 4, zeros.data()};
+  EXPECT_THAT(whole_.Sample({.logits = x.view(), .allowed_tokens = words}),
+              invalid("allowed_ids, and packed bits as allowed_bitmask"));
+  EXPECT_THAT(whole_.Sample({.logits = x.view(), .allowed_ids = {{}}, .allowed_bitmask = words}),
+              invalid("at most one"));
+  EXPECT_THAT(
+      whole_.Sample({.logits = x.view(), .allowed_tokens = {{DType::kBool, 1, 99, zeros.data()}}}),
+      invalid("padded"));
+}
+
+TEST_F(ResultsTest, EverySkippedRowHasItsReason) {
+  const Floats no_mass(12'000, 1);
+  const auto bad_rows = whole_.Sample({.probs = no_mass.view(), .skip_bad_rows = true})->bad_rows;
+  ASSERT_EQ(bad_rows.size(), 12'000);
+  EXPECT_NE(bad_rows.front().reason, "");
+  EXPECT_EQ(bad_rows.back().reason, bad_rows.front().reason);
 }
 
 TEST_F(ResultsTest, BadRowsAndLogprobsKeepTheirPlaces) {
@@ -202,9 +258,10 @@ TEST(CuttingTest, TokenListsAndRepliesCountTowardsAPiece) {
 
 // Create does not connect, and no call is made here.
 TEST(TargetTest, APortThatGrpcWouldWrapIsRefused) {
-  for (const char* target : {"127.0.0.1:65536", "127.0.0.1:-1", "127.0.0.1:99999x",
-                             "[::1]:99999999999999999999", "ipv4:127.0.0.1:99999,127.0.0.1:1",
-                             "dns:///localhost:99999/", "dns://127.0.0.1:99999/localhost:1"}) {
+  for (const char* target :
+       {"127.0.0.1:65536", "127.0.0.1:-1", "127.0.0.1:99999x", "127.0.0.1:1e3", "127.0.0.1:0x50",
+        "[::1]:99999999999999999999", "ipv4:127.0.0.1:99999,127.0.0.1:1", "dns:///localhost:99999/",
+        "dns://127.0.0.1:99999/localhost:1"}) {
     EXPECT_THAT(Client::Create({.target = target}),
                 Fails(StatusCode::kInvalidArgument, "expected 1 to 65535"))
         << target;

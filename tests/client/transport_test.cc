@@ -5,10 +5,14 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "client/transport/liveness.h"
+#include "client/transport/target.h"
 #include "tests/client/fixtures.h"
 
 namespace warpline {
@@ -43,6 +47,70 @@ class TransportTest : public testing::Test {
 TEST_F(TransportTest, UnixSocket) {
   const ServerProcess server({}, "unix:" + Path("socket"));
   EXPECT_THAT(Connect("unix:" + Path("socket")).Sample(OneHot()), Succeeds());
+}
+
+// The write fills the socket, where gRPC cannot cancel it.
+TEST_F(TransportTest, AWriteToAPausedServerEndsAtItsDeadlineAndReleasesTheMemory) {
+  constexpr int64_t kRows = 64, kColumns = 1 << 17, kBytes = kRows * kColumns * 4;
+  for (const std::string& listen : {"unix:" + Path("socket"), std::string("127.0.0.1:0")}) {
+    const ServerProcess server({}, listen);
+    void* memory = mmap(nullptr, kBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const SampleArgs args{.logits = {{DType::kF32, kRows, kColumns, memory}}, .top_k = {1}};
+    absl::Time start;
+    {
+      const Client client = Connect(server.address(), {.connections = 2, .piece_bytes = 16 << 20});
+      for (int i = 0; i < 4; ++i) ASSERT_THAT(client.Sample(args), Succeeds());
+      server.Freeze();
+      start = absl::Now();
+      EXPECT_THAT(client.Sample(args, {.timeout = absl::Milliseconds(300)}),
+                  Fails(StatusCode::kDeadlineExceeded, ""));
+      munmap(memory, kBytes);
+    }
+    EXPECT_LT(absl::Now() - start, absl::Seconds(4)) << listen;
+    server.Thaw();
+  }
+}
+
+TEST(TargetTest, OnlyLoopbackAndUnixTargetsAreLocal) {
+  for (const char* target :
+       {"localhost:1", "LocalHost.:1", "a.localhost:1", "127.0.0.1:1", "127.9.8.7:1", "0.0.0.0:1",
+        "[::1]:1", "[::ffff:127.0.0.1]:1", "dns:///localhost:1", "dns:localhost:1",
+        "ipv4:127.0.0.1:1,127.0.0.2:1", "ipv6:[::1]:1,[::1]:2", "unix:/a", "unix-abstract:a"}) {
+    EXPECT_TRUE(client::IsLocal(target)) << target;
+  }
+  for (const char* target :
+       {"gpu:1", "localhost.example:1", "127.0.0.1.example:1", "[2001:db8::1]:1",
+        "ipv4:192.0.2.1:1,192.0.2.2:1", "dns://127.0.0.1:53/gpu:1"}) {
+    EXPECT_FALSE(client::IsLocal(target)) << target;
+  }
+}
+
+// The second at which a wait is given up, with a limit of 10 s.
+int GivesUpAt(const std::function<client::Traffic(uint64_t second)>& traffic,
+              bool heard_elsewhere) {
+  const absl::Time start = absl::UnixEpoch();
+  client::Silence silence(start, absl::Seconds(10));
+  for (int second = 0; second < 1000; ++second) {
+    const absl::Time now = start + absl::Seconds(second);
+    if (!silence.Update(now, traffic(second), heard_elsewhere ? now : start).ok()) return second;
+  }
+  return -1;
+}
+
+TEST(SilenceTest, OnlyRealProgressKeepsAWaitAlive) {
+  using client::Traffic;
+  const auto slow_upload = [](uint64_t t) { return Traffic{true, 0, 5000 * t, 1 << 20}; };
+  const auto answered_pings = [](uint64_t t) { return Traffic{true, t / 6 * 17, t / 6 * 17, 0}; };
+  const auto small_writes_to_a_paused_server = [](uint64_t t) {
+    return Traffic{true, 0, 99 * t, 0};
+  };
+  const auto stuck = [](uint64_t) { return Traffic{true, 0, 0, 1 << 20}; };
+  EXPECT_EQ(GivesUpAt(slow_upload, false), -1);
+  EXPECT_EQ(GivesUpAt(answered_pings, false), -1);
+  EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, false), 10);
+  EXPECT_EQ(GivesUpAt(stuck, false), 10);
+  EXPECT_EQ(GivesUpAt(stuck, true), 20);
+  EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, true), 60);
 }
 
 TEST_F(TransportTest, TlsChecksTheServersSignerAndName) {

@@ -57,6 +57,21 @@ TEST_F(WeightsTest, AHandleWhoseMatrixChangedFailsRatherThanAnswerWrongly) {
   ASSERT_THAT(client_.Delete(weights.id()), Succeeds());
   b_.values[0] ^= 1;
   EXPECT_THAT(Use(weights), Fails(StatusCode::kFailedPrecondition, "has changed"));
+  EXPECT_TRUE(Eventually([&] { return StoredBytes() == 0; }));
+}
+
+TEST_F(WeightsTest, AHoldOutlastsADeleteAndResultsNameTheWeights) {
+  const std::string id = client_.Put(b_.view()).value().id();
+  Weights held = client_.Hold(id).value();
+  EXPECT_THAT(held.info(), testing::FieldsAre(id, testing::IsEmpty(), DType::kF16, 600, 128));
+  ASSERT_THAT(client_.Delete(id), Succeeds());
+  Floats c(a_.rows, b_.rows);
+  EXPECT_EQ(client_.Gemm({.a = a_.view(), .weights = held, .c = c.out()}).value().weights, id);
+  EXPECT_EQ(client_.Sample({.hidden = a_.row(0), .weights = held}).value().weights, id);
+  EXPECT_EQ(client_.Gemm({.a = a_.view(), .b = b_.view(), .c = c.out()}).value().weights, "");
+  held = {};
+  EXPECT_TRUE(Eventually([&] { return StoredBytes() == 0; }));
+  EXPECT_THAT(client_.Hold(id), Fails(StatusCode::kNotFound, id));
 }
 
 TEST_F(WeightsTest, AOneOffOperandIsGoneWhenItsCallReturns) {

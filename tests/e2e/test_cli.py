@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,12 @@ def test_version_and_info(run):
         (["gemm", "--a", "a", "--b", "b"], "--out"),
         (["info", "--timeout", "nan"], "--timeout"),
         (["info", "--tls-cert", "c"], "--tls-key"),
+        (["info", "--timeout", "0x10"], "expected a number"),
+        (["info", "--connections", "0x10"], "decimal"),
+        (["bench", "--count", "1e3"], "decimal"),
+        (["sample", "--probs", "p", "--first-row", "-1"], "expected 0 to"),
+        (["sample", "--seed=", "--probs", "p"], "--seed: is empty"),
+        (["sample", "--logits", "l", "--allowed-ids", "1", "--allowed-tokens", "2"], "excludes"),
         (["bench", "--callers", "0"], "expected 1 to 4096"),
     ],
 )
@@ -86,6 +93,44 @@ def test_mutual_tls(bin_dir, start_server, certificates, tmp_path):
         "WARPLINE_TLS_SERVER_NAME": "localhost",
     }
     assert "replica" in run("info").stdout
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "cause"),
+    [("20200101", "20200102", "expired at 2020-01-02"), ("20990101", "20990102", "not yet valid")],
+)
+def test_a_certificate_that_is_out_of_date_is_named(
+    bin_dir, start_server, certificates, tmp_path, start, end, cause
+):
+    (tmp_path / "index").touch()
+    (tmp_path / "ca.conf").write_text(
+        "[ca]\ndefault_ca=own\n[own]\ndatabase=index\nnew_certs_dir=.\nrand_serial=yes\n"
+        "default_md=sha256\npolicy=any\n[any]\ncommonName=supplied\n"
+    )
+    key = certificates.client_key
+    request = ["req", "-new", "-key", key, "-subj", "/CN=client", "-out", "csr"]
+    sign = ["ca", "-batch", "-config", "ca.conf", "-in", "csr", "-out", "dated.crt"]
+    sign += ["-cert", certificates.ca, "-keyfile", certificates.ca.with_suffix(".key")]
+    sign += ["-startdate", f"{start}000000Z", "-enddate", f"{end}000000Z"]
+    for words in (request, sign):
+        subprocess.run(["openssl", *words], cwd=tmp_path, check=True, capture_output=True)
+    run = Runner(bin_dir, start_server(*certificates.server_flags).target, tmp_path)
+    message = run.error(
+        "info", "--tls-ca", certificates.ca, "--tls-cert", "dated.crt", "--tls-key", key
+    )
+    assert "certificate dated.crt" in message
+    assert cause in message
+
+
+def test_a_proxy_is_not_used_for_loopback(run, server):
+    port = server.target.rpartition(":")[2]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        run.env = {key: value for key, value in run.env.items() if "proxy" not in key.lower()}
+        run.env |= dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], proxy)
+        for host in ("127.0.0.1", "localhost", "dns:///localhost", "ipv4:127.0.0.1"):
+            assert "replica" in run("info", "--target", f"{host}:{port}").stdout
 
 
 def test_logits_given_as_probabilities(run):

@@ -53,6 +53,14 @@ def test_bfloat16(run):
     assert run.put(single, "--dtype", "bf16") == expected
 
 
+def test_bfloat16_that_plain_numpy_saved_again(run, tmp_path):
+    matrix = MATRIX.astype(ml_dtypes.bfloat16)
+    np.save(tmp_path / "first.npy", matrix)
+    np.save(tmp_path / "again.npy", np.load(tmp_path / "first.npy"))
+    assert b"'|V2'" in (tmp_path / "again.npy").read_bytes()
+    assert run.put("again.npy") == id_of(matrix, ml_dtypes.bfloat16)
+
+
 def test_checkpoint(run, tmp_path):
     tensors = {f"layers.{i}.mlp.weight": np.ones((2, 2), np.float32) for i in range(300)}
     tensors |= {
@@ -79,7 +87,7 @@ def test_checkpoint(run, tmp_path):
         "conv",
     ]
     assert misspelt[-1].strip() == "and 286 more"
-    assert "BOOL" in run.error("put", f"{file}:attn.mask")
+    assert "[1, 1, 4, 4]" in run.error("put", f"{file}:attn.mask")
     assert "[2, 3, 4]" in run.error("put", f"{file}:conv")
     assert "integers" in run.error("put", f"{file}:positions")
 
@@ -121,6 +129,8 @@ BAD_FILES = {
     "Python objects": save(np.save, {"a": 1}),
     "structured": save(np.save, np.zeros(2, [("x", "f4")])),
     "'<c16'": save(np.save, MATRIX.astype(complex)),
+    "holds a mask": save(np.save, MATRIX > 0),
+    "leaves only zeros": save(np.save, MATRIX * 1e-9),
     "scalar": save(np.save, 1.5),
     "70000 at row 1, column 0 does not fit f16": save(np.save, [[1.0], [7e4]]),
 }

@@ -2,13 +2,14 @@ import io
 import os
 import resource
 import signal
+import time
 
 import ml_dtypes
 import numpy as np
 import pytest
 from cli_runner import Runner
 from harness import wait_until
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 A = np.random.default_rng(0).standard_normal((9, 67), np.float32)
 B = np.random.default_rng(1).standard_normal((35, 67), np.float32)
@@ -47,6 +48,26 @@ def test_f32_result_holds_what_f16_cannot(run):
     large = np.full((1, 4), 256, np.float16)
     assert run.gemm("--a", large, "--b", large).tolist() == [[np.inf]]
     assert run.gemm("--a", large, "--b", large, "--f32-result").tolist() == [[262144]]
+
+
+def test_overflow_is_an_error_unless_the_user_chose_the_type(run):
+    fives = np.full((2, 4096), 5, np.float32)
+    for a, b in ((fives, fives), (fives.astype(float), fives.astype(np.float16))):
+        message = run.error("gemm", "--a", a, "--b", b, "--out", "-")
+        assert "result_dtype" in message
+        assert "--f32-result" in message
+    assert (run.gemm("--a", fives, "--b", fives, "--dtype", "f16") == np.inf).all()
+    assert (run.gemm("--a", fives, "--b", fives, "--f32-result") == 102400).all()
+
+
+def test_rounding_to_zeros_is_an_error(run):
+    a = A.copy()
+    a[2] = 0
+    assert_product(run.gemm("--a", a, "--b", B), a.astype(np.float16), B16)
+    a[5] *= 1e-9
+    assert "only zeros of row 5" in run.error("gemm", "--a", a, "--b", B, "--out", "-")
+    assert "only zeros of the matrix" in run.error("gemm", "--a", A, "--b", B * 1e-9, "--out", "-")
+    assert not run.gemm("--a", B, "--b", a)[:, 5].any()
 
 
 def test_bf16_result(run, tmp_path):
@@ -128,3 +149,54 @@ def test_output_through_a_link_or_a_pipe(run, tmp_path):
     assert (tmp_path / "real.npy").stat().st_mode & 0o777 == 0o600
     piped = run("gemm", "--a", A16, "--b", B16, "--out", "/dev/stdout", text=False).stdout
     np.testing.assert_array_equal(np.load(io.BytesIO(piped)), c)
+
+
+def test_the_output_is_never_an_input(run, tmp_path, certificates):
+    np.save(tmp_path / "a.npy", A16)
+    save_file({"w": B16}, tmp_path / "m.safetensors")
+    (tmp_path / "ca.npy").write_bytes(certificates.ca.read_bytes())
+    os.link(tmp_path / "m.safetensors", tmp_path / "hard.safetensors")
+    (tmp_path / "soft.npy").symlink_to("a.npy")
+    (tmp_path / "here").symlink_to(".")
+    files = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    command = ("gemm", "--a", "a.npy", "--b", "m.safetensors:w", "--tls-ca", "ca.npy", "--out")
+    for out in (*files, "a.npy", "here/m.safetensors"):
+        assert "is the same file as --" in run.error(*command, out)
+    with open(tmp_path / "a.npy", "ab") as appended:
+        assert "same file as --a" in run(*command, "-", stdout=appended, status=1).stderr
+    assert files == {path: path.read_bytes() for path in files}
+
+
+def test_the_name_of_the_output_tells_its_format(run, tmp_path):
+    command = ("gemm", "--a", A16, "--b", B16, "--out")
+    (tmp_path / "link.npy").symlink_to("c.safetensors")
+    for name in ("c.csv", "c.npz", "c.npy.gz", "c.pt", "link.npy"):
+        assert f"--out {name}: " in run.error(*command, name)
+        assert not (tmp_path / name).exists()
+    run(*command, "C.SafeTensors")
+    run(*command, "plain")
+    np.testing.assert_array_equal(
+        load_file(tmp_path / "C.SafeTensors")["c"], np.load(tmp_path / "plain")
+    )
+    run(*command, "/dev/null")
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_standard_output_is_appended_to(run, tmp_path, name):
+    run.gemm("--a", A16, "--b", B16)
+    log = tmp_path / "log.txt"
+    log.write_bytes(b"earlier\n")
+    with open(log, "ab") as appended:
+        run("gemm", "--a", A16, "--b", B16, "--out", name, stdout=appended)
+    assert log.read_bytes() == b"earlier\n" + (tmp_path / "c.npy").read_bytes()
+    assert not (tmp_path / "-").exists()
+
+
+def test_a_named_pipe_is_written_and_does_not_outlast_the_timeout(run, tmp_path):
+    os.mkfifo(tmp_path / "c.fifo")
+    command = ("gemm", "--a", A16, "--b", B16, "--out", "c.fifo")
+    with run.start(*command):
+        assert_product(np.load(io.BytesIO((tmp_path / "c.fifo").read_bytes())), A16, B16)
+    start = time.monotonic()
+    assert "--timeout" in run.error(*command, "--timeout", 0.3)
+    assert time.monotonic() - start < 5

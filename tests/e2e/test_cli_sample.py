@@ -94,13 +94,51 @@ def test_allowed_tokens(run):
     packed = np.packbits(allowed, axis=1, bitorder="little")
     words = packed.view(np.int32)
     for mask in (words, packed.view(np.uint32), packed.view(np.uint64), words.astype(np.int64)):
+        assert run.tokens(*GREEDY, "--allowed-bitmask", mask) == expected
+    bools = allowed[:, :VOCABULARY]
+    for mask in (bools, np.asfortranarray(bools)):
         assert run.tokens(*GREEDY, "--allowed-tokens", mask) == expected
-    shared = best(np.where(allowed[0, :VOCABULARY], LOGITS, -np.inf))
-    assert run.tokens(*GREEDY, "--allowed-tokens", words[0]) == shared
+    padded_ids = np.where(bools, np.arange(VOCABULARY), -1)
+    assert run.tokens(*GREEDY, "--allowed-ids", padded_ids) == expected
+
+    shared = best(np.where(bools[0], LOGITS, -np.inf))
+    assert run.tokens(*GREEDY, "--allowed-bitmask", words[0]) == shared
+    assert run.tokens(*GREEDY, "--allowed-tokens", bools[0]) == shared
+    assert run.tokens(*GREEDY, "--allowed-ids", np.flatnonzero(bools[0])) == shared
     ids = np.array([31, 32, 1000])
-    assert (
-        run.tokens(*GREEDY, "--allowed-tokens", "31,32,1000") == ids[best(LOGITS[:, ids])].tolist()
+    for flag in ("--allowed-tokens", "--allowed-ids"):
+        assert run.tokens(*GREEDY, flag, "31,-1,32,1000") == ids[best(LOGITS[:, ids])].tolist()
+        assert run.tokens(*GREEDY, flag, "", "--skip-bad-rows") == [-1] * ROWS
+
+
+def test_numbers_are_decimal(run):
+    def draw(flag, text):
+        seed = () if flag == "--seed" else ("--seed", 1)
+        return run("sample", "--logits", LOGITS, *seed, flag, text).stdout
+
+    for flag in ("--first-row", "--seed", "--step", "--top-k", "--logprobs", "--allowed-ids"):
+        assert draw(flag, "010") == draw(flag, " +10 ") == draw(flag, 10) != draw(flag, "08")
+        status = 2 if flag in ("--first-row", "--logprobs") else 1
+        for text in ("0x10", "1e1", "1 0", "10.0", "9" * 20):
+            assert flag in run.error("sample", "--logits", LOGITS, flag, text, status=status)
+
+
+def test_a_negative_seed_is_its_64_bits(run):
+    draw = ("--probs", PROBS, "--seed")
+    assert run.tokens(*draw, -1) == run.tokens(*draw, 2**64 - 1)
+    seeds = -np.arange(ROWS)
+    assert run.tokens(*draw, seeds.astype(np.int32)) == run.tokens(*draw, seeds.view(np.uint64))
+
+
+def test_empty_and_padded_lists(run):
+    favour = (*GREEDY, "--frequency-penalty", -20)
+    for empty in ("", " ", "-1", "-1,-100", np.array([]), np.zeros((ROWS, 0), int)):
+        assert run.tokens(*favour, "--output-tokens", empty) == best(LOGITS)
+    assert run.tokens("--output-tokens=", "--prompt-tokens=", "--logit-bias=", *favour) == best(
+        LOGITS
     )
+    for nine in (",9", "9,", "-1, 09"):
+        assert run.tokens(*favour, "--output-tokens", nine) == [9] * ROWS
 
 
 def test_logit_bias(run):
@@ -149,6 +187,8 @@ def test_hidden_states(run):
     result = run("sample", "--hidden", hidden, "--weights", weights, "--top-k", 1)
     assert list(map(int, result.stdout.split())) == best(logits)
     assert "from f32 to bf16" in result.stderr
+    hidden64 = np.vstack([hidden, np.full(48, 1e-60)])
+    assert "only zeros of row 12" in run.error("sample", "--hidden", hidden64, "--weights", weights)
     assert "must be [N, 47]" in run.error("sample", "--hidden", hidden[:, 1:], "--weights", weights)
 
 
@@ -166,9 +206,17 @@ def test_hidden_states(run):
         ("--temperature", "nan", "temperature"),
         ("--logit-bias", "5", "expected pairs"),
         ("--logit-bias", np.ones(7), "1001 columns"),
-        ("--allowed-tokens", VOCABULARY, "outside the vocabulary"),
-        ("--allowed-tokens", np.ones(31, np.int32), "32 columns"),
-        ("--allowed-tokens", np.full(32, 2**32), "not a 32-bit word"),
+        ("--temperature", "0x1", "expected a number"),
+        ("--temperature", np.ones(ROWS, bool), "holds bool"),
+        ("--step", -1, "cannot be negative"),
+        ("--step", -np.arange(ROWS), "cannot be negative"),
+        ("--allowed-tokens", VOCABULARY, "vocabulary"),
+        ("--allowed-tokens", np.arange(500, 532), "as --allowed-ids, and one of packed bits as"),
+        ("--allowed-tokens", np.ones(1000, bool), "padded"),
+        ("--allowed-ids", np.ones(VOCABULARY, bool), "holds bool"),
+        ("--allowed-bitmask", np.ones(31, np.int32), "32 columns"),
+        ("--allowed-bitmask", np.full(32, 2**32), "not a 32-bit word"),
+        ("--output-tokens", "5,,7", "expected ids"),
         ("--output-tokens", np.ones((2, 4), int), "12 rows"),
         ("--output-tokens", np.array([2**32]), "not a token id"),
     ],

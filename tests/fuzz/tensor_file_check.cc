@@ -53,7 +53,8 @@ bool CheckTensor(const std::string& path, const char* name, size_t file_bytes) {
       file.rows() <= static_cast<int64_t>(file_bytes) / file.columns() / ElementBytes(file.dtype()),
       "the tensor lies inside the file");
   CheckReads(file, file.dtype(), path);
-  CheckReads(file, file.is_float() ? DType::kF16 : DType::kI64, path);
+  if (file.is_float()) CheckReads(file, DType::kF16, path);
+  if (IsInteger(file.dtype())) CheckReads(file, DType::kI64, path);
   return true;
 }
 

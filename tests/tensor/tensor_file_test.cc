@@ -78,6 +78,24 @@ TEST(TensorFile, AFiniteValueThatDoesNotFitIsLocated) {
   EXPECT_THAT(error(false, DType::kI64), HasSubstr("holds f64; expected i64"));
 }
 
+TEST(TensorFile, RoundingToZerosIsFoundInTheMatrixOrInARow) {
+  const auto open = [](std::vector<double> values) {
+    return Open(NpyBytes(NpyDict("<f8", "(3, 2)"), Bytes<double>(std::move(values))));
+  };
+  EXPECT_TRUE(open({0, -0.0, 0, 0, 0, 0})->CheckSurvivesRounding(DType::kF16).ok());
+  const auto tiny = open({0, 0, 0, -1e-9, 0, 0});
+  EXPECT_TRUE(tiny->CheckSurvivesRounding(DType::kBF16).ok());
+  EXPECT_THAT(tiny->CheckSurvivesRounding(DType::kF16).ToString(), HasSubstr("only zeros"));
+
+  const auto mixed = open({1, 1e-9, 0, 0, 1e-300, 0});
+  EXPECT_TRUE(mixed->CheckSurvivesRounding(DType::kF16).ok());
+  uint16_t rounded[6];
+  ASSERT_TRUE(mixed->ReadRows(0, 3, DType::kF16, rounded).ok());
+  EXPECT_TRUE(mixed->CheckRowsSurvivedRounding(0, 2, DType::kF16, rounded).ok());
+  EXPECT_THAT(mixed->CheckRowsSurvivedRounding(1, 2, DType::kF16, rounded + 2).ToString(),
+              HasSubstr("only zeros of row 2"));
+}
+
 TEST(TensorFile, AFileThatShrinksIsAnError) {
   const MemoryFile file(NpyBytes(NpyDict("<f4", "(2,)"), "12345678"));
   const auto tensor = TensorFile::Open(file.path()).value();

@@ -59,6 +59,11 @@ struct CallOptions {
   absl::Time deadline = absl::InfiniteFuture();
 };
 
+namespace internal {
+// Fails in a process that was forked while a client existed.
+absl::Status CheckNotForked();
+}  // namespace internal
+
 // An asynchronous call. Destroying it cancels the call and waits, unless it was detached.
 template <typename T>
 class [[nodiscard]] Pending {
@@ -76,19 +81,25 @@ class [[nodiscard]] Pending {
     return *this;
   }
   ~Pending() {
-    if (!result_.valid()) return;
+    if (!result_.valid() || !internal::CheckNotForked().ok()) return;
     Cancel();
     result_.wait();
   }
 
   // Ends the call with CANCELLED unless it finishes first. Any thread may call it, during Wait too.
-  void Cancel() const { cancel_(); }
+  void Cancel() const {
+    if (internal::CheckNotForked().ok()) cancel_();
+  }
 
   // None of these three may follow Wait or Detach.
   bool ready() const {
-    return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    return !internal::CheckNotForked().ok() ||
+           result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
-  absl::StatusOr<T> Wait() { return result_.get(); }
+  absl::StatusOr<T> Wait() {
+    if (absl::Status forked = internal::CheckNotForked(); !forked.ok()) return forked;
+    return result_.get();
+  }
   // Lets the call run on. Its buffers must last until its callback.
   void Detach() { result_ = {}; }
 
@@ -97,7 +108,8 @@ class [[nodiscard]] Pending {
   std::function<void()> cancel_;
 };
 
-// Thread-safe; share one. Destroying it cancels its asynchronous calls and waits for them.
+// Thread-safe; share one. Destroying it cancels its asynchronous calls and waits for them. In a
+// process that was forked while any client existed, every call fails with FAILED_PRECONDITION.
 class Client {
  public:
   // Checks the options. The first call connects.
@@ -129,6 +141,13 @@ class Client {
   absl::StatusOr<Weights> Temporary(const MatrixView& matrix, DType f32_as = DType::kF16) const;
   absl::StatusOr<Weights> Temporary(MatrixReader matrix, DType f32_as = DType::kF16) const;
 
+  // Keeps the version that `id_or_name` has now, for several calls of this client, even if the name
+  // moves. The handle's info() has its id and shape. Calls use only replicas that have this
+  // version, and give NOT_FOUND once all of those are lost. A single call needs no Hold: it never
+  // mixes versions.
+  absl::StatusOr<Weights> Hold(const std::string& id_or_name,
+                               const CallOptions& options = {}) const;
+
   // These two cover every replica that is connected.
   absl::StatusOr<std::vector<TensorInfo>> List(const CallOptions& options = {}) const;
   absl::Status Delete(const std::string& id, const CallOptions& options = {}) const;
@@ -138,9 +157,12 @@ class Client {
 
  private:
   struct Impl;
+  struct Deleter {
+    void operator()(Impl* impl) const;
+  };
   explicit Client(std::unique_ptr<Impl> impl);
 
-  std::unique_ptr<Impl> impl_;
+  std::unique_ptr<Impl, Deleter> impl_;
 };
 
 }  // namespace warpline

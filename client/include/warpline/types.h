@@ -54,12 +54,12 @@ class WeightsSource;
 class Weights {
  public:
   Weights() = default;
-  // Weights that the server already has. A replica without them answers NOT_FOUND.
+  // Weights that the server already has. Calls go to the replicas that have them.
   explicit Weights(std::string id_or_name) : info_{.id = std::move(id_or_name)} {}
 
   // Empty for a temporary.
   const std::string& id() const { return info_.id; }
-  // Complete for the result of Client::Put.
+  // Complete for the result of Client::Put or Client::Hold.
   const TensorInfo& info() const { return info_; }
 
  private:
@@ -85,7 +85,14 @@ struct LogitBias {
   std::vector<float> values;
 };
 
-// Each vector holds no value (off), one value for all rows, or one value for each row.
+// The tokens that a row may draw.
+struct AllowedIds {
+  std::vector<int32_t> tokens;
+  bool all = false;  // For a row with no restriction. `tokens` must then be empty.
+};
+
+// Each vector holds no value (off), one value for all rows, or one value for each row. In lists of
+// token ids, negative ones are padding.
 struct SampleArgs {
   // Exactly one of these three.
   std::optional<MatrixView> probs;
@@ -104,7 +111,12 @@ struct SampleArgs {
   uint64_t first_row = 0;           // When the input is itself a range of a larger tensor.
   bool skip_bad_rows = false;
 
-  std::optional<MatrixView> allowed_tokens;  // i32 [1 or rows, ceil(V / 32)].
+  // At most one of these three gives the tokens that may be drawn.
+  std::optional<MatrixView> allowed_tokens;  // kBool [1 or rows, V].
+  std::vector<AllowedIds> allowed_ids;
+  // Low bit first: kI32 [1 or rows, ceil(V / 32)] or kI64 [1 or rows, ceil(V / 64)].
+  std::optional<MatrixView> allowed_bitmask;
+
   std::vector<LogitBias> logit_bias;
   std::vector<std::vector<int32_t>> prompt_tokens;
   std::vector<std::vector<int32_t>> output_tokens;
@@ -132,6 +144,7 @@ struct SampleResult {
   std::vector<float> logprobs;
   std::vector<TopLogprobs> top_logprobs;
   Timing timing;
+  std::string weights;  // With `hidden`: the id that answered. Empty for a temporary.
 };
 
 // C = A * transpose(B).
@@ -142,10 +155,13 @@ struct GemmArgs {
   Weights weights;
   MutableMatrixView c;     // [M, N], in the operands' type or f32.
   uint64_t first_row = 0;  // When `a` is itself a range of a larger tensor.
+  // Makes it an error, and not infinity, when a sum is too large for a 16-bit `c`.
+  bool refuse_overflow = false;
 };
 
 struct GemmResult {
   Timing timing;
+  std::string weights;  // The id that answered. Empty for `b` or a temporary.
 };
 
 struct DeviceInfo {

@@ -1,17 +1,15 @@
-// Cuts a call into row ranges and runs them side by side.
-#ifndef WARPLINE_CLIENT_CALLS_PIECES_H_
-#define WARPLINE_CLIENT_CALLS_PIECES_H_
+// Cuts a matrix into pieces: ranges of rows that each travel in one request.
+#ifndef WARPLINE_CLIENT_TRANSPORT_PIECES_H_
+#define WARPLINE_CLIENT_TRANSPORT_PIECES_H_
 
 #include <cstdint>
 #include <mutex>
-#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
-#include "client/transport/client_core.h"
+#include "absl/status/status.h"
 #include "client/transport/exchange.h"
-#include "warpline/types.h"
+#include "warpline/client.h"
 
 namespace warpline::client {
 
@@ -20,11 +18,13 @@ namespace warpline::client {
 class Pieces {
  public:
   // `list_bytes` is empty, or what each row's token lists add to `row_bytes`.
-  Pieces(const ClientCore& core, int64_t rows, int64_t row_bytes,
+  Pieces(const ClientOptions& options, int64_t rows, int64_t row_bytes,
          std::vector<int64_t> list_bytes = {});
 
   // How many pieces to have under way: one for each connection. A second only queues behind it.
   int width() const { return width_; }
+
+  bool several() const { return EndOfPiece(0) < rows_; }
 
   // Runs `body` on ranges until there are none left.
   void Drain(absl::FunctionRef<absl::Status(RowRange)> body);
@@ -47,15 +47,6 @@ class Pieces {
   absl::Status status_;
 };
 
-// Sends some rows on a stream, with the id that the weights have there, and takes their replies. It
-// may run again for the same rows, and on several threads for different ones.
-using PieceBody = absl::FunctionRef<absl::StatusOr<v1::Timing>(
-    StreamPool::Lease& lease, RowRange rows, const std::string& weights_id)>;
-
-// Runs `body` for every piece, with retries, sending `weights` to any replica that lacks them.
-absl::StatusOr<Timing> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
-                                 const Weights& weights, PieceBody body);
-
 }  // namespace warpline::client
 
-#endif  // WARPLINE_CLIENT_CALLS_PIECES_H_
+#endif  // WARPLINE_CLIENT_TRANSPORT_PIECES_H_

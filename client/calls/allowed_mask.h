@@ -1,0 +1,44 @@
+#ifndef WARPLINE_CLIENT_CALLS_ALLOWED_MASK_H_
+#define WARPLINE_CLIENT_CALLS_ALLOWED_MASK_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "client/runtime/call_context.h"
+#include "client/transport/exchange.h"
+#include "warpline/types.h"
+
+namespace warpline::client {
+
+// A call's `allowed_tokens` or `allowed_bitmask`, on its way to the wire's 32-bit words. It refers
+// to `args`.
+class AllowedMask {
+ public:
+  explicit AllowedMask(const SampleArgs& args);
+
+  // Checks the types, and that at most one form of the allowed set is given.
+  absl::Status CheckForm() const;
+
+  // Checks the width. The server does that for a call that does not know its vocabulary.
+  absl::Status SetVocabulary(int64_t vocabulary);
+
+  // 64-bit words cannot be sent without it, since the last one may be half padding.
+  bool needs_vocabulary() const { return matrix_ && matrix_->dtype == DType::kI64; }
+
+  // What a row's own mask adds to it on the wire.
+  int64_t row_bytes() const { return matrix_ && matrix_->rows > 1 ? 4 * words_ : 0; }
+
+  // Adds the mask for `rows`, if there is one, to a request to sample.
+  absl::Status Attach(CallContext& call, RowRange rows, Request& request) const;
+
+ private:
+  const SampleArgs& args_;
+  const std::optional<MatrixView>& matrix_;
+  const char* const field_;
+  int64_t words_ = 0;  // In a row on the wire.
+};
+
+}  // namespace warpline::client
+
+#endif  // WARPLINE_CLIENT_CALLS_ALLOWED_MASK_H_

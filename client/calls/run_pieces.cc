@@ -1,0 +1,72 @@
+#include "client/calls/run_pieces.h"
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/weights/weights_source.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::client {
+namespace {
+
+// A call that loses its version this often is not going to finish.
+constexpr int kMaxStarts = 8;
+
+void Add(const v1::Timing& piece, double round_trip_us, Timing& sum) {
+  sum.queue_us += piece.queue_us();
+  sum.copy_us += piece.copy_us();
+  sum.kernel_us += piece.kernel_us();
+  sum.total_us += piece.total_us();
+  sum.wire_us += round_trip_us - piece.total_us();
+  sum.launch_rows = std::max(sum.launch_rows, piece.launch_rows());
+  ++sum.pieces;
+}
+
+}  // namespace
+
+absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
+                                       const Weights& weights, PieceBody body) {
+  WeightsSource* source = WeightsSource::Of(weights);
+  Lacking lacking;
+  std::mutex mutex;
+  PiecesResult result;
+  const auto run = [&](RowRange rows) {
+    return core.RetryOnStream(call, lacking, [&](StreamPool::Lease& lease) {
+      const auto timed = [&](const std::string& weights_id) -> absl::Status {
+        const auto start = std::chrono::steady_clock::now();
+        WARPLINE_ASSIGN_OR_RETURN(PieceReply reply, body(lease, rows, weights_id));
+        const std::chrono::duration<double, std::micro> round_trip =
+            std::chrono::steady_clock::now() - start;
+        const std::lock_guard lock(mutex);
+        Add(reply.timing, round_trip.count(), result.timing);
+        result.weights = std::move(reply.weights);
+        return absl::OkStatus();
+      };
+      return source == nullptr ? timed(weights.id()) : source->Use(core, call, lease, timed);
+    });
+  };
+  const auto drain = [&] { pieces.Drain(run); };
+  core.helpers.Share(drain, pieces.width() - 1, drain);
+  WARPLINE_RETURN_IF_ERROR(pieces.status());
+  if (source != nullptr && source->is_temporary()) result.weights.clear();
+  return result;
+}
+
+absl::Status WithOneVersion(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                            const Weights& weights, bool hold,
+                            absl::FunctionRef<absl::Status(const Weights&)> run) {
+  if (!hold || WeightsSource::Of(weights) != nullptr || weights.id().empty()) return run(weights);
+  for (int start = 0; start < kMaxStarts; ++start) {
+    WARPLINE_ASSIGN_OR_RETURN(const Weights held, WeightsSource::Hold(core, call, weights.id()));
+    absl::Status status = run(held);
+    WeightsSource::Of(held)->Release(call);
+    if (!absl::IsNotFound(status)) return status;
+  }
+  return absl::UnavailableError(absl::StrCat("weights: the replicas that held ", weights.id(),
+                                             " were lost ", kMaxStarts, " times during the call"));
+}
+
+}  // namespace warpline::client

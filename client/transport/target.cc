@@ -1,0 +1,97 @@
+#include "client/transport/target.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+
+namespace warpline::client {
+namespace {
+
+bool IsUnix(absl::string_view target) {
+  return absl::StartsWith(target, "unix:") || absl::StartsWith(target, "unix-abstract:");
+}
+
+struct Address {
+  absl::string_view host;
+  absl::string_view port;  // May be empty.
+};
+
+Address Split(absl::string_view address) {
+  const size_t colon = address.rfind(':');
+  if (absl::ConsumePrefix(&address, "[")) {
+    const std::pair<absl::string_view, absl::string_view> parts = absl::StrSplit(address, ']');
+    return {parts.first, absl::StripPrefix(parts.second, ":")};
+  }
+  // An IPv6 address has a port only after brackets.
+  if (colon == absl::string_view::npos || colon != address.find(':')) return {address};
+  return {address.substr(0, colon), address.substr(colon + 1)};
+}
+
+struct Addresses {
+  Address name_server;  // From dns://SERVER/HOST.
+  std::vector<Address> replicas;
+};
+
+Addresses Parse(absl::string_view target) {
+  Addresses addresses;
+  for (const char* scheme : {"dns:", "ipv4:", "ipv6:"}) absl::ConsumePrefix(&target, scheme);
+  if (absl::ConsumePrefix(&target, "//")) {
+    const absl::string_view authority = target.substr(0, target.find('/'));
+    addresses.name_server = Split(authority);
+    target.remove_prefix(authority.size());
+  }
+  for (const absl::string_view address :
+       absl::StrSplit(target, absl::ByAnyChar(",/"), absl::SkipEmpty())) {
+    addresses.replicas.push_back(Split(address));
+  }
+  return addresses;
+}
+
+absl::Status CheckPort(absl::string_view port) {
+  // A service name such as "https" is for gRPC to judge.
+  if (std::ranges::all_of(port, absl::ascii_isalpha)) return absl::OkStatus();
+  if (int number = 0; absl::SimpleAtoi(port, &number) && number >= 1 && number <= 65535) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("the target's port: got ", port, ", expected 1 to 65535"));
+}
+
+// Connecting to the unspecified address, 0.0.0.0 or ::, also reaches this machine.
+bool IsLoopback(const Address& address) {
+  const std::string host = absl::AsciiStrToLower(absl::StripSuffix(address.host, "."));
+  if (host == "localhost" || absl::EndsWith(host, ".localhost")) return true;
+  if (in_addr v4 = {}; inet_aton(host.c_str(), &v4) != 0) {
+    return v4.s_addr == 0 || ntohl(v4.s_addr) >> 24 == 127;
+  }
+  in6_addr v6 = {};
+  return inet_pton(AF_INET6, host.c_str(), &v6) == 1 &&
+         (IN6_IS_ADDR_LOOPBACK(&v6) || IN6_IS_ADDR_UNSPECIFIED(&v6) ||
+          (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == 127));
+}
+
+}  // namespace
+
+absl::Status CheckTarget(absl::string_view target) {
+  if (target.empty()) return absl::InvalidArgumentError("target: expected HOST:PORT");
+  if (IsUnix(target)) return absl::OkStatus();
+  const Addresses addresses = Parse(target);
+  absl::Status status = CheckPort(addresses.name_server.port);
+  for (const Address& replica : addresses.replicas) status.Update(CheckPort(replica.port));
+  return status;
+}
+
+bool IsLocal(absl::string_view target) {
+  return IsUnix(target) || std::ranges::any_of(Parse(target).replicas, IsLoopback);
+}
+
+}  // namespace warpline::client
