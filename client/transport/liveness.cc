@@ -8,11 +8,15 @@
 namespace warpline::client {
 namespace {
 
-// One connection can die while its replica answers on others. It is given up when its peer has
-// taken none of a backlog for the first time, or has taken everything and sent nothing for the
-// second. The second is long, because a proxy may be passing on slowly what it took at once.
-constexpr absl::Duration kStuckLimit = absl::Seconds(20);
-constexpr absl::Duration kMuteLimit = absl::Seconds(60);
+// One connection can die while its replica answers on others, so it has a limit of its own.
+constexpr absl::Duration kConnectionLimit = absl::Seconds(20);
+
+// The extra time for a request that has left our socket: a proxy may have taken it at once, and be
+// passing it on slowly.
+absl::Duration TimeToForward(int64_t bytes) {
+  constexpr int64_t kSlowestBytesPerSecond = 32 << 10;
+  return std::min(absl::Seconds(bytes / kSlowestBytesPerSecond), absl::Seconds(40));
+}
 
 absl::Status NoAnswer(absl::Duration limit) {
   return absl::UnavailableError(absl::StrCat("no answer within ", absl::FormatDuration(limit)));
@@ -58,7 +62,8 @@ absl::Status Silence::Update(absl::Time now, const Traffic& traffic, absl::Time 
   if (length_ >= limit_) return NoAnswer(limit_);
   // A Unix socket does not count what it receives, so it is not judged alone.
   if (!traffic.tcp) return absl::OkStatus();
-  const absl::Duration own_limit = traffic.backlog > 0 ? kStuckLimit : kMuteLimit;
+  const absl::Duration own_limit =
+      kConnectionLimit + TimeToForward(traffic.backlog > 0 ? 0 : unanswered_bytes_);
   return now - moved_ >= own_limit ? NoAnswer(own_limit) : absl::OkStatus();
 }
 

@@ -64,8 +64,9 @@ class Liveness {
 // The silence during one wait on a stream. Not thread-safe.
 class Silence {
  public:
-  // The replica is lost after `limit`.
-  Silence(absl::Time start, absl::Duration limit) : limit_(limit), moved_(start) {}
+  // The replica is lost after `limit`. The stream has sent `unanswered_bytes` since its last reply.
+  Silence(absl::Time start, absl::Duration limit, int64_t unanswered_bytes)
+      : limit_(limit), unanswered_bytes_(unanswered_bytes), moved_(start) {}
 
   // Takes a new reading of the stream's socket, and when its replica was last heard elsewhere.
   // UNAVAILABLE once the stream should be given up.
@@ -77,6 +78,7 @@ class Silence {
 
  private:
   const absl::Duration limit_;
+  const int64_t unanswered_bytes_;
   absl::Time moved_;
   std::optional<Traffic> traffic_;
   absl::Duration length_;

@@ -68,7 +68,7 @@ std::string DescribeBadDates(const TlsOptions& tls) {
     if (link == nullptr) break;
     const absl::Time start = ToTime(X509_get0_notBefore(link.get()));
     const absl::Time end = ToTime(X509_get0_notAfter(link.get()));
-    if (absl::Now() < start) problem = "is not yet valid; it starts at " + DateText(start);
+    if (absl::Now() < start) problem = "is not valid until " + DateText(start);
     if (absl::Now() > end) problem = "expired at " + DateText(end);
   }
   ERR_clear_error();  // The end of the file left one, which this thread's next TLS call would see.

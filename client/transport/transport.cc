@@ -92,6 +92,7 @@ class GrpcStream final : public RunStream {
 
   absl::Status Send(CallContext& call, absl::Cord message) override {
     StartReading();
+    unanswered_bytes_ += static_cast<int64_t>(message.size());
     rpc_->Write(ToByteBuffer(std::move(message)), Begin(kWrite));
     return Await(call, kWrite);
   }
@@ -100,6 +101,7 @@ class GrpcStream final : public RunStream {
     StartReading();
     WARPLINE_RETURN_IF_ERROR(Await(call, kRead));
     reading_ = false;
+    unanswered_bytes_ = 0;
     Hear();
     absl::Cord message = ToCord(incoming_);
     incoming_.Clear();
@@ -162,7 +164,8 @@ class GrpcStream final : public RunStream {
     Liveness& liveness = transport_.liveness();
     const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
     const absl::Time start = absl::Now();
-    Silence silence(start, liveness.several() ? std::min(limit_, kSilenceAmongSeveral) : limit_);
+    Silence silence(start, liveness.several() ? std::min(limit_, kSilenceAmongSeveral) : limit_,
+                    unanswered_bytes_);
     bool doubted = false;
     while (pending_[operation] && call.status().ok()) {
       if (Poll(std::min(call.deadline(), absl::Now() + kLookInterval))) continue;
@@ -218,6 +221,7 @@ class GrpcStream final : public RunStream {
   grpc::ByteBuffer incoming_;
   grpc::Status status_;
   bool cancelled_by_server_ = false;
+  int64_t unanswered_bytes_ = 0;
   absl::Duration limit_ = kOpenSilence;
   // These four are set once a Run stream is open.
   std::string replica_;

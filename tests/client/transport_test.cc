@@ -86,10 +86,10 @@ TEST(TargetTest, OnlyLoopbackAndUnixTargetsAreLocal) {
 }
 
 // The second at which a wait is given up, with a limit of 10 s.
-int GivesUpAt(const std::function<client::Traffic(uint64_t second)>& traffic,
-              bool heard_elsewhere) {
+int GivesUpAt(const std::function<client::Traffic(uint64_t second)>& traffic, bool heard_elsewhere,
+              int64_t sent = 0) {
   const absl::Time start = absl::UnixEpoch();
-  client::Silence silence(start, absl::Seconds(10));
+  client::Silence silence(start, absl::Seconds(10), sent);
   for (int second = 0; second < 1000; ++second) {
     const absl::Time now = start + absl::Seconds(second);
     if (!silence.Update(now, traffic(second), heard_elsewhere ? now : start).ok()) return second;
@@ -110,7 +110,9 @@ TEST(SilenceTest, OnlyRealProgressKeepsAWaitAlive) {
   EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, false), 10);
   EXPECT_EQ(GivesUpAt(stuck, false), 10);
   EXPECT_EQ(GivesUpAt(stuck, true), 20);
-  EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, true), 60);
+  EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, true), 20);
+  const auto all_taken = [](uint64_t) { return Traffic{true, 0, 2 << 20, 0}; };
+  EXPECT_EQ(GivesUpAt(all_taken, true, 2 << 20), 60);
 }
 
 TEST_F(TransportTest, TlsChecksTheServersSignerAndName) {

@@ -97,7 +97,10 @@ def test_mutual_tls(bin_dir, start_server, certificates, tmp_path):
 
 @pytest.mark.parametrize(
     ("start", "end", "cause"),
-    [("20200101", "20200102", "expired at 2020-01-02"), ("20990101", "20990102", "not yet valid")],
+    [
+        ("20200101", "20200102", "expired at 2020-01-02"),
+        ("20990101", "20990102", "not valid until 2099"),
+    ],
 )
 def test_a_certificate_that_is_out_of_date_is_named(
     bin_dir, start_server, certificates, tmp_path, start, end, cause
