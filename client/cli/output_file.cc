@@ -101,7 +101,7 @@ absl::StatusOr<Destination> Destination::Resolve(const std::string& out,
     return CannotWrite(out);
   }
   // A pipe or a device keeps nothing under its name, so any name will do.
-  const absl::Status format = ChooseFormat(destination);
+  absl::Status format = ChooseFormat(destination);
   if (!format.ok() && (!exists || S_ISREG(file.st_mode))) return format;
   return destination;
 }
