@@ -7,7 +7,11 @@
 
 namespace warpline::kernels {
 
-// C = A·Bᵀ, accumulated in f32. An element's bits depend on its row of A and its row of B alone.
+// Sums of up to this many terms are in f32. Longer ones would drift too far where their terms
+// cancel, so they are in f64, and are then rounded to f32.
+inline constexpr int64_t kMaxF32SumK = 16384;
+
+// C = A·Bᵀ. An element's bits depend on its row of A and its row of B alone.
 // Pointers are 256-byte aligned, in the memory of the device that runs the launch.
 struct GemmArgs {
   DType operand = DType::kF16;  // kF16 or kBF16.
@@ -22,7 +26,7 @@ struct GemmArgs {
   // Rows that `a` and `c` have room for. The launch may read any bits from the rows after `m`, and
   // write anything to them.
   int64_t row_capacity = 0;
-  // B will not be seen again, so timing plans for its shape would be wasted.
+  // B will not be seen again, so the launch uses a plan if its shape has one, but asks for none.
   bool one_off = false;
 };
 

@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/gemm/arithmetic.h"
@@ -29,8 +30,7 @@ struct Params {
   int tile_rows;
   int tile_columns;
   int stages;
-  int steps;  // Stages' worth of K.
-  int steps_per_chunk;
+  int steps;         // Stages' worth of K.
   int copied_bytes;  // For each stage.
   bool f32_result;
   bool aligned_pairs;  // Whether two neighbours in C can be one store.
@@ -86,6 +86,12 @@ __device__ void StorePair(const Params& p, int row, int column, Pair pair) {
   if (column + 1 < p.n) to[1] = pair.y;
 }
 
+// Adding zero turns -0 into 0.
+template <typename Sum>
+__device__ float Settle(Sum sum) {
+  return static_cast<float>(sum) + 0.0F;
+}
+
 template <DType kOperand>
 __device__ void Store(const Params& p, int row, int column, float2 pair) {
   if (p.f32_result) {
@@ -97,11 +103,15 @@ __device__ void Store(const Params& p, int row, int column, float2 pair) {
   }
 }
 
+// Unrolled, the code for f64 sums would run out of registers.
+template <typename Sums>
+constexpr bool kUnrolls = std::is_same_v<Sums, float4>;
+
 // Adds one slab's product to a warp's sums. The warp's rows of A start at `a`, and of B at `b`.
-template <DType kOperand, int kDown, int kAcross>
-__device__ void MultiplySlab(uint32_t a, uint32_t b, float4 (&sums)[kDown][kAcross]) {
+template <DType kOperand, typename Sums, int kDown, int kAcross>
+__device__ void MultiplySlab(uint32_t a, uint32_t b, Sums (&sums)[kDown][kAcross]) {
   const int lane = threadIdx.x;
-#pragma unroll
+#pragma unroll(kUnrolls<Sums> ? 2 : 1)
   for (int piece = 0; piece < 8; piece += 4) {
     uint4 right[kAcross];
 #pragma unroll
@@ -125,8 +135,8 @@ __device__ void MultiplySlab(uint32_t a, uint32_t b, float4 (&sums)[kDown][kAcro
   }
 }
 
-// threadIdx.x is the lane and threadIdx.y the warp.
-template <DType kOperand, int kWarpRows, int kWarpColumns, int kSlabs>
+// threadIdx.x is the lane and threadIdx.y the warp. Sums is four floats or four doubles.
+template <DType kOperand, typename Sums, int kWarpRows, int kWarpColumns, int kSlabs>
 __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
                              1) void MultiplyTile(const __grid_constant__ CUtensorMap a,
                                                   const __grid_constant__ CUtensorMap b,
@@ -182,40 +192,30 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
   const int warps_across = p.tile_columns / kWarpColumns;
   const int row = (warp - 1) / warps_across * kWarpRows;
   const int column = (warp - 1) % warps_across * kWarpColumns;
-  float4 totals[kDown][kAcross] = {};
-  for (int step = 0; step < p.steps;) {
-    float4 sums[kDown][kAcross] = {};
-    for (const int end = min(p.steps, step + p.steps_per_chunk); step < end; ++step) {
-      ptx::Wait(ring.full(), ring.parity());
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint32_t from = ring.slabs() + slab * slab_bytes;
-        MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
-                               sums);
-      }
-      if (step + p.stages < p.steps) {
-        ptx::FenceLoads();
-        __syncwarp();
-        if (lane == 0) ptx::Arrive(ring.free());
-      }
-      ring.Advance();
+  Sums sums[kDown][kAcross] = {};
+  for (int step = 0; step < p.steps; ++step, ring.Advance()) {
+    ptx::Wait(ring.full(), ring.parity());
+#pragma unroll(kUnrolls<Sums> ? kSlabs : 1)
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const uint32_t from = ring.slabs() + slab * slab_bytes;
+      MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
+                             sums);
     }
-#pragma unroll
-    for (int i = 0; i < kDown * kAcross; ++i) {
-      float4& total = totals[i / kAcross][i % kAcross];
-      const float4 sum = sums[i / kAcross][i % kAcross];
-      total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
+    if (step + p.stages < p.steps) {
+      ptx::FenceLoads();
+      __syncwarp();
+      if (lane == 0) ptx::Arrive(ring.free());
     }
   }
 
   // Store. Of each 16x8 piece, a lane has two neighbours in each of two rows.
 #pragma unroll
   for (int i = 0; i < kDown * kAcross; ++i) {
-    const float4 total = totals[i / kAcross][i % kAcross];
+    const Sums& sum = sums[i / kAcross][i % kAcross];
     const int upper = tile_row + row + i / kAcross * 16 + lane / 4;
     const int left = tile_column + column + i % kAcross * 8 + lane % 4 * 2;
-    Store<kOperand>(p, upper, left, {total.x, total.y});
-    Store<kOperand>(p, upper + 8, left, {total.z, total.w});
+    Store<kOperand>(p, upper, left, {Settle(sum.x), Settle(sum.y)});
+    Store<kOperand>(p, upper + 8, left, {Settle(sum.z), Settle(sum.w)});
   }
 }
 
@@ -233,25 +233,33 @@ __global__ void AlignRows(const uint16_t* from, int rows, int k, uint4* to) {
   to[piece] = {words[0], words[1], words[2], words[3]};
 }
 
-template <DType kOperand, size_t... kIndex>
+template <DType kOperand, typename Sums, size_t... kIndex>
 constexpr auto Kernels(std::index_sequence<kIndex...>) {
-  return std::array{&MultiplyTile<kOperand, kWarpTiles[kIndex].rows, kWarpTiles[kIndex].columns,
-                                  kWarpTiles[kIndex].slabs>...};
+  return std::array{&MultiplyTile<kOperand, Sums, kWarpTiles[kIndex].rows,
+                                  kWarpTiles[kIndex].columns, kWarpTiles[kIndex].slabs>...};
 }
 
+template <typename Sums>
 auto Kernels(DType operand) {
   constexpr std::make_index_sequence<kWarpTiles.size()> kAll;
-  return operand == DType::kF16 ? Kernels<DType::kF16>(kAll) : Kernels<DType::kBF16>(kAll);
+  return operand == DType::kF16 ? Kernels<DType::kF16, Sums>(kAll)
+                                : Kernels<DType::kBF16, Sums>(kAll);
+}
+
+auto Kernels(DType operand, bool f64_sums) {
+  return f64_sums ? Kernels<double4_16a>(operand) : Kernels<float4>(operand);
 }
 
 }  // namespace
 
 cudaError_t LoadMmaKernels(const DeviceLimits& limits) {
   for (const DType operand : {DType::kF16, DType::kBF16}) {
-    for (const auto kernel : Kernels(operand)) {
-      const cudaError_t error = cudaFuncSetAttribute(
-          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limits.shared_bytes);
-      if (error != cudaSuccess) return error;
+    for (const bool f64_sums : {false, true}) {
+      for (const auto kernel : Kernels(operand, f64_sums)) {
+        const cudaError_t error = cudaFuncSetAttribute(
+            kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limits.shared_bytes);
+        if (error != cudaSuccess) return error;
+      }
     }
   }
   cudaFuncAttributes attributes;
@@ -260,8 +268,7 @@ cudaError_t LoadMmaKernels(const DeviceLimits& limits) {
 
 cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
                             const OperandMap& b, cudaStream_t stream) {
-  const int step_depth = tiling.warp().slabs * kSlabDepth;
-  const int steps = DivideUp(args.k, step_depth);
+  const int steps = DivideUp(args.k, int64_t{tiling.warp().slabs} * kSlabDepth);
   const uintptr_t row_starts =
       reinterpret_cast<uintptr_t>(args.c) / ElementBytes(args.result) | args.c_stride;
   const Params params{
@@ -275,7 +282,6 @@ cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const Op
       .tile_columns = tiling.columns(),
       .stages = tiling.stages,
       .steps = steps,
-      .steps_per_chunk = args.k <= kMaxUnchunkedK ? steps : kChunkDepth / step_depth,
       .copied_bytes = tiling.warp().slabs * (a.box_rows + b.box_rows) * kSlabRowBytes,
       .f32_result = args.result == DType::kF32,
       .aligned_pairs = row_starts % 2 == 0};
@@ -286,7 +292,8 @@ cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const Op
       .blockDim = dim3(kWarpSize, 1 + tiling.warps_down * tiling.warps_across),
       .dynamicSmemBytes = static_cast<size_t>(tiling.shared_bytes()),
       .stream = stream};
-  return cudaLaunchKernelEx(&config, Kernels(args.operand)[tiling.kernel], a.map, b.map, params);
+  const auto kernel = Kernels(args.operand, args.k > kMaxF32SumK)[tiling.kernel];
+  return cudaLaunchKernelEx(&config, kernel, a.map, b.map, params);
 }
 
 cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,

@@ -97,6 +97,31 @@ __device__ inline void MultiplyAdd(float4& sum, uint4 a, uint32_t b_low, uint32_
 #undef WARPLINE_MMA
 }
 
+// The low or the high one of the two elements in `pair`.
+template <DType kOperand>
+__device__ inline double Widen(uint32_t pair, bool high) {
+  if (kOperand == DType::kBF16) return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
+  double wide;
+  asm("cvt.f64.f16 %0, %1;" : "=d"(wide) : "h"(static_cast<uint16_t>(high ? pair >> 16 : pair)));
+  return wide;
+}
+
+// The same product in f64, from the same registers. Each instruction takes one of a lane's four
+// values of K, which are the same four in A as in B.
+template <DType kOperand>
+__device__ inline void MultiplyAdd(double4_16a& sum, uint4 a, uint32_t b_low, uint32_t b_high) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const bool high = i % 2 != 0;
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(sum.x), "+d"(sum.y), "+d"(sum.z), "+d"(sum.w)
+        : "d"(Widen<kOperand>(i < 2 ? a.x : a.z, high)),
+          "d"(Widen<kOperand>(i < 2 ? a.y : a.w, high)),
+          "d"(Widen<kOperand>(i < 2 ? b_low : b_high, high)));
+  }
+}
+
 }  // namespace warpline::kernels::ptx
 
 #endif  // WARPLINE_KERNELS_GEMM_MMA_PTX_CUH_

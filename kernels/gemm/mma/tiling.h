@@ -15,11 +15,6 @@ inline constexpr int kSlabAlignment = 1024;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxMultiplyingWarps = 8;
 
-// Tensor cores truncate as they accumulate, so a long sum drifts. Past this K it is cut into chunks
-// that are added in order with proper rounding, which no cuBLASLt algorithm matches.
-inline constexpr int64_t kMaxUnchunkedK = 16384;
-inline constexpr int kChunkDepth = 1024;
-
 // A warp's share of C, and the slabs in a pipeline stage. Each is one compiled kernel.
 struct WarpTile {
   int rows;

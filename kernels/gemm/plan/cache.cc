@@ -19,6 +19,7 @@ PlanCache::~PlanCache() {
 
 GemmPlan PlanCache::Find(const GemmArgs& shape) {
   const std::lock_guard lock(mutex_);
+  if (shape.one_off && !entries_.contains(KeyOf(shape))) return {};
   const Entry* entry = Use(shape);
   return entry == nullptr ? GemmPlan() : entry->plan.value_or(GemmPlan());
 }

@@ -30,6 +30,7 @@ class PlanCache {
   ~PlanCache();
 
   // Never waits for planning: gives our own kernel until there is a plan, or if making it failed.
+  // An unseen shape is queued for planning, unless it is `one_off`.
   GemmPlan Find(const GemmArgs& shape);
 
   // Waits for the plan, or for the reason why there is none.

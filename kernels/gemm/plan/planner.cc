@@ -5,7 +5,6 @@
 #include <limits>
 #include <set>
 
-#include "kernels/gemm/mma/tiling.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::kernels {
@@ -70,8 +69,8 @@ absl::StatusOr<bool> MatchesOurKernel(const GemmPlan& plan, const GemmArgs& shap
 
 bool WorthPlanning(const GemmArgs& shape) {
   // Smaller sizes leave little to win and too few sums to judge by. Rows that do not start on
-  // multiples of 16 bytes get cuBLASLt's slowest kernels.
-  return shape.n >= 64 && shape.k >= 64 && shape.k % 8 == 0 && shape.k <= kMaxUnchunkedK;
+  // multiples of 16 bytes get cuBLASLt's slowest kernels. It has none that sum in f64.
+  return shape.n >= 64 && shape.k >= 64 && shape.k % 8 == 0 && shape.k <= kMaxF32SumK;
 }
 
 absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms suggest,

@@ -27,9 +27,12 @@ void ForEachInstructionSet(const Body& body) {
 }
 
 TEST(CpuGemmTest, BitsDoNotDependOnThreadsOrInstructionSet) {
-  for (const DType dtype : {DType::kF16, DType::kBF16}) {
-    const Operand a = Operand::Random(dtype, 101, 1100, 1);
-    Operand b = Operand::Random(dtype, 70, 1100, 2);
+  for (const auto& [dtype, m, k] : {std::tuple(DType::kF16, 101, 1100),
+                                    {DType::kBF16, 101, 1100},
+                                    {DType::kF16, 7, 16403},
+                                    {DType::kBF16, 7, 16403}}) {
+    const Operand a = Operand::Random(dtype, m, k, 1);
+    Operand b = Operand::Random(dtype, 70, k, 2);
     b.bits[5] = FloatToHalf(dtype, -kInfinity);
     const Product expected = GemmBackend::Cpu(1)->Multiply(a, b, {.f32 = true});
     ForEachInstructionSet([&] {

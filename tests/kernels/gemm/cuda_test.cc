@@ -77,8 +77,9 @@ TEST_F(CudaGemmTest, EveryTilingGivesTheSameBits) {
   ExpectSameBitsFromEveryTiling(DType::kBF16, 1283);
 }
 
-TEST_F(CudaGemmTest, EveryTilingCutsALongSumAlike) {
-  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxUnchunkedK + 8);
+TEST_F(CudaGemmTest, EveryTilingSumsAlikeInF64) {
+  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxF32SumK + 8);
+  ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxF32SumK + 1);
 }
 
 TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {

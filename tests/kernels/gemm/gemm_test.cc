@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "tensor/half.h"
 #include "tests/kernels/gemm/harness.h"
 #include "tests/support/gpu.h"
 
@@ -94,21 +95,42 @@ TEST_P(GemmTest, MatchesFloat64WhenOneDimensionIsHuge) {
   Check({9, 9, (1 << 20) - 1}, DType::kF16, {.f32 = true});
 }
 
-TEST_P(GemmTest, MatchesFloat64AtTheLongestSumsThatAreNotChunked) {
+TEST_P(GemmTest, MatchesFloat64AtTheLongestSumsInF32) {
   for (const int64_t k : {14336, 16384}) Check({16, 256, k}, DType::kF16, {.f32 = true});
 }
 
+// The sums climb to about K / 2 and come back to nothing. Constant operands make every rounding
+// lean the same way, and a second half of -1 and 0 has no roundings to cancel those of the first.
 TEST_P(GemmTest, LongSumsThatCancelDoNotDrift) {
-  constexpr int64_t kHalf = 1 << 19;
-  Operand a = Operand::Random(DType::kF16, 2, 2 * kHalf, 1);
-  Operand b = Operand::Random(DType::kF16, 4, 2 * kHalf, 2);
-  for (Operand* operand : {&a, &b}) {
-    const uint16_t sign = operand == &b ? 0x8000 : 0;
-    for (size_t i = 0; i < operand->bits.size(); ++i) {
-      if ((i & kHalf) != 0) operand->bits[i] = operand->bits[i - kHalf] ^ sign;
+  std::mt19937 random(5);
+  std::uniform_real_distribution<float> near_one(0.5, 1);
+  for (const int64_t k : {16386, 28672, 65536, 300002, 1 << 20}) {
+    for (const DType dtype : kOperandTypes) {
+      const auto rounded = [&](float value) {
+        return HalfToFloat(dtype, FloatToHalf(dtype, value));
+      };
+      for (const bool constant : {false, true}) {
+        std::vector<float> left(k);
+        std::vector<float> mirrored(k);
+        double sum = 0;
+        for (int64_t i = 0; i < k / 2; ++i) {
+          left[i] = left[k / 2 + i] = rounded(constant ? 0.973F : near_one(random));
+          mirrored[i] = rounded(constant ? 0.911F : near_one(random));
+          mirrored[k / 2 + i] = -mirrored[i];
+          sum += double{left[i]} * mirrored[i];
+        }
+        std::vector<float> exact_left = left;
+        std::vector<float> exact_right = mirrored;
+        for (int64_t i = 0; i < k / 2; ++i) {
+          exact_left[k / 2 + i] = 1;
+          exact_right[k / 2 + i] = i + 1 < sum ? -1 : 0;
+        }
+        const Operand a = Operand::Of(dtype, {left, exact_left});
+        const Operand b = Operand::Of(dtype, {mirrored, exact_right});
+        ExpectProduct(backend_->Multiply(a, b, {.f32 = true}), a, b);
+      }
     }
   }
-  ExpectProduct(backend_->Multiply(a, b), a, b);
 }
 
 TEST_P(GemmTest, EmptyDimensionsGiveZerosOrNothing) {

@@ -166,6 +166,25 @@ TEST(PlanCacheTest, ForgetsTheShapeUsedLongestAgo) {
   EXPECT_EQ(planned, (std::vector<int64_t>{1, 2, 3, 2}));
 }
 
+TEST(PlanCacheTest, AOneOffUsesAPlanButNeverAsksForOne) {
+  std::vector<int64_t> planned;
+  PlanCache cache(2, [&](const GemmArgs& shape) {
+    planned.push_back(shape.n);
+    return Numbered(shape.n);
+  });
+  const auto find_one_off = [&](int64_t n) {
+    GemmArgs shape = Shape(1, n);
+    shape.one_off = true;
+    return Number(cache.Find(shape));
+  };
+  ASSERT_TRUE(cache.Await(Shape(1, 64)).ok());
+  for (int64_t n = 100; n < 110; ++n) EXPECT_EQ(find_one_off(n), kOurs);
+  EXPECT_EQ(find_one_off(64), 64);
+  // Shapes are planned in order, so any that was queued would come before this one.
+  ASSERT_TRUE(cache.Await(Shape(1, 65)).ok());
+  EXPECT_EQ(planned, (std::vector<int64_t>{64, 65}));
+}
+
 TEST(PlanCacheTest, AFailureLeavesOurKernel) {
   PlanCache cache(2, [](const GemmArgs&) { return absl::ResourceExhaustedError("no memory"); });
   EXPECT_EQ(cache.Await(Shape(1)).status().message(), "no memory");
