@@ -7,4 +7,5 @@ if(WARPLINE_CUDA)
 endif()
 
 add_subdirectory(gemm)
+add_subdirectory(head)
 add_subdirectory(sampling)

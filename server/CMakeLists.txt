@@ -9,10 +9,10 @@ pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 warpline_library(backend
   SOURCES backend/cpu_backend.cc backend/gpu_presence.cc backend/self_check.cc
   PUBLIC warpline_tensor
-  PRIVATE warpline_gemm_cpu warpline_sampling_cpu absl::str_format)
+  PRIVATE warpline_gemm_cpu warpline_head_cpu warpline_sampling_cpu absl::str_format)
 if(WARPLINE_CUDA)
   warpline_library(cuda_backend SOURCES backend/cuda_backend.cc
-    PUBLIC warpline_gemm_cuda warpline_sampling_cuda ${CMAKE_DL_LIBS})
+    PUBLIC warpline_gemm_cuda warpline_head_cuda warpline_sampling_cuda ${CMAKE_DL_LIBS})
 endif()
 
 warpline_library(engine SOURCES engine/batch_queue.cc engine/budget.cc engine/engine.cc

@@ -6,8 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "kernels/head/cpu.h"
 #include "kernels/sampling/cpu_passes.h"
 #include "kernels/sampling/draw.h"
+#include "kernels/sampling/report.h"
 
 namespace warpline::kernels {
 namespace sampling {
@@ -80,6 +82,14 @@ std::vector<Key> FirstKeys(std::span<const float> values, float bar, size_t k) {
   return keys;
 }
 
+// The same keys, best first.
+std::vector<Key> RankedKeys(std::span<const float> values, float bar, size_t k) {
+  if (k == 0) return {};
+  std::vector<Key> keys = FirstKeys(values, bar, k);
+  std::ranges::sort(keys, std::greater());
+  return keys;
+}
+
 int32_t DrawToken(std::span<const float> values, InputKind kind, float max, const RowParams& row) {
   const Weigher weigher(kind, max, row.temperature, row.min_p);
   const Key floor = Floor(kind, row.temperature, row.min_p).Under(max);
@@ -109,39 +119,106 @@ void ApplyEdits(const SampleArgs& args, const RowParams& row, std::span<float> l
   }
 }
 
-void WriteLogprobs(const SampleArgs& args, int64_t index, std::span<const float> values,
-                   float max) {
-  const Weigher weigher(args.kind, max);
-  const uint64_t mass = WeighedValues(values, weigher).Weigh(Floor(args.kind).Under(max));
-  RowResult& result = args.results[index];
-  result.logprob = weigher.Logprob(values[result.token], mass);
-  const int32_t wanted = args.params[index].top_logprobs;
-  if (wanted == 0) return;
-  std::vector<Key> keys = FirstKeys(values, Massless(args.kind), wanted);
-  std::ranges::sort(keys, std::greater());
-  TokenLogprob* top = args.top + index * args.top_stride;
-  std::fill_n(top, wanted, TokenLogprob{-1, -INFINITY});
-  for (const Key key : keys) {
-    *top++ = {static_cast<int32_t>(PositionOf(key)), weigher.Logprob(ValueOf(key), mass)};
+// The cut that keeps exactly the tokens that pass top-k and top-p.
+Key CutAtFilters(std::span<const float> values, InputKind kind, const Weigher& weigher,
+                 const RowParams& row) {
+  Key cut = Floor(kind, row.temperature, row.min_p).Under(weigher.max);
+  const float bar = ValueOf(cut - 1);
+  if (const int32_t k = EffectiveTopK(row); k > 0)
+    cut = std::ranges::min(FirstKeys(values, bar, k));
+  if (row.top_p >= 1) return cut;
+  const uint64_t limit = NucleusLimit(row.top_p, WeighedValues(values, weigher).Weigh(cut));
+  // Most nuclei are small, so a few tokens are ranked before many are.
+  for (size_t ranked = 256;; ranked *= 16) {
+    uint64_t mass = 0;
+    for (const Key key : RankedKeys(values, bar, ranked)) {
+      mass += weigher.Weight(ValueOf(key));
+      if (mass >= limit) return key;
+    }
   }
 }
 
-void SampleRow(const SampleArgs& args, int64_t index) {
-  const RowParams& row = args.params[index];
-  const int64_t offset = index * args.row_stride;
-  std::vector<float> widened;
-  std::span<const float> input;
-  if (args.dtype == DType::kF32) {
-    input = {static_cast<const float*>(args.input) + offset, static_cast<size_t>(args.vocabulary)};
-  } else {
-    widened.resize(args.vocabulary);
-    Widen(args.dtype, static_cast<const uint16_t*>(args.input) + offset, widened);
-    input = widened;
+// The first `count` keys that have weight, best first. The row has at least so many from `cut` up.
+std::vector<Key> RankedKeysWithWeight(std::span<const float> values, const Weigher& weigher,
+                                      Key cut, size_t count) {
+  // By rounding, a token at the edge of min-p can lose its weight while a later one keeps its own.
+  for (size_t ranked = count;; ranked *= 2) {
+    std::vector<Key> keys = RankedKeys(values, ValueOf(CutAt(ValueOf(cut)) - 1), ranked);
+    std::erase_if(keys, [&](Key key) { return weigher.Weight(ValueOf(key)) == 0; });
+    if (keys.size() < count) continue;
+    keys.resize(count);
+    return keys;
   }
+}
 
+// Fills `size` places from `keys`, with the number that `report` gives for each key's value.
+template <typename Report>
+void WriteList(std::span<const Key> keys, Report report, TokenLogprob* list, int32_t size) {
+  for (int32_t i = 0; i < size; ++i) {
+    list[i] = i >= std::ssize(keys) ? kEmptyPlace
+                                    : TokenLogprob{static_cast<int32_t>(PositionOf(keys[i])),
+                                                   report(ValueOf(keys[i]))};
+  }
+}
+
+void ReportRaw(const SampleArgs& args, int64_t index, std::span<const float> values, float max) {
+  const Weigher weigher(args.kind, max);
+  const Totals totals = SumTokens(values, weigher, Floor(args.kind).Under(max));
+  const auto logprob = [&](float value) { return Logprob(weigher, totals, value); };
+  RowResult& result = args.results[index];
+  result.logprob = logprob(values[result.token]);
+  result.entropy = Entropy(weigher, totals);
+  const int32_t size = std::max(args.params[index].top_logprobs, 0);
+  WriteList(RankedKeys(values, Massless(args.kind), size), logprob,
+            args.top + index * args.top_stride, size);
+}
+
+void ReportProcessed(const SampleArgs& args, int64_t index, std::span<const float> values,
+                     float max) {
+  const RowParams& row = args.params[index];
+  const Weigher weigher(args.kind, max, row.temperature, row.min_p);
+  const Key cut = CutAtFilters(values, args.kind, weigher, row);
+  const Totals totals = SumTokens(values, weigher, cut);
+  const auto logprob = [&](float value) { return Logprob(weigher, totals, value); };
+  const int32_t top_size = WantsLogprobs(row, LogprobsMode::kProcessed) ? row.top_logprobs : 0;
+  const int32_t listed = std::clamp(std::max(top_size, row.list_size), 0, totals.count);
+  const std::vector<Key> keys = RankedKeysWithWeight(values, weigher, cut, listed);
+  RowResult& result = args.results[index];
+  if (WantsLogprobs(row, LogprobsMode::kProcessed)) {
+    const float value = values[result.token];
+    const bool kept = IsKept(weigher, cut, MakeKey(value, result.token));
+    result.logprob = kept ? logprob(value) : -INFINITY;
+    result.entropy = Entropy(weigher, totals);
+    WriteList(keys, logprob, args.top + index * args.top_stride, top_size);
+  }
+  if (WantsKeptSet(row)) {
+    result.kept_count = totals.count;
+    WriteList(keys, logprob, args.lists + row.first_listed, row.list_size);
+  }
+}
+
+// The row as f32, after the head. It lies in `room` unless the input is that already.
+std::span<const float> ReadRow(const SampleArgs& args, int64_t index, std::vector<float>& room) {
+  const int64_t offset = index * args.row_stride;
+  if (args.dtype != DType::kF32) {
+    room.resize(args.vocabulary);
+    Widen(args.dtype, static_cast<const uint16_t*>(args.input) + offset, room);
+    return room;
+  }
+  const std::span input(static_cast<const float*>(args.input) + offset, args.vocabulary);
+  if (!args.head.changes_sums()) return input;
+  room.resize(args.vocabulary);
+  ApplyHead(args.head, 0, input, room.data());
+  return room;
+}
+
+void ServeRow(const SampleArgs& args, int64_t index) {
+  const RowParams& row = args.params[index];
+  std::vector<float> converted;
+  const std::span<const float> input = ReadRow(args, index, converted);
   std::vector<float> edited;
   std::span<const float> values = input;
-  if (HasEdits(row)) {
+  if (UsesEdits(row)) {
     edited.assign(input.begin(), input.end());
     ApplyEdits(args, row, edited);
     values = edited;
@@ -150,11 +227,17 @@ void SampleRow(const SampleArgs& args, int64_t index) {
   const auto [min, max] = FindExtremes(values);
   RowResult& result = args.results[index];
   result.token = -1;
-  result.status = Judge(args.kind, min, max);
+  result.status = StatusFor(row, Judge(args.kind, min, max));
   if (result.status != RowStatus::kOk) return;
-  result.token = DrawToken(values, args.kind, max, row);
-  if (row.top_logprobs >= 0) {
-    WriteLogprobs(args, index, input, HasEdits(row) ? FindExtremes(input).max : max);
+  if (row.task == RowTask::kTop) {
+    WriteList(RankedKeys(values, -INFINITY, row.list_size), std::identity(),
+              args.lists + row.first_listed, row.list_size);
+    return;
+  }
+  result.token = row.task == RowTask::kDraw ? DrawToken(values, args.kind, max, row) : row.token;
+  if (NeedsKeptSet(row)) ReportProcessed(args, index, values, max);
+  if (WantsLogprobs(row, LogprobsMode::kRaw)) {
+    ReportRaw(args, index, input, UsesEdits(row) ? FindExtremes(input).max : max);
   }
 }
 
@@ -165,7 +248,7 @@ void SampleOnCpu(const SampleArgs& args, ThreadPool& pool) {
   const int64_t per_task = std::max<int64_t>(1, sampling::kTokensPerTask / args.vocabulary);
   pool.ParallelFor((args.rows + per_task - 1) / per_task, [&](int64_t task) {
     const int64_t end = std::min((task + 1) * per_task, args.rows);
-    for (int64_t row = task * per_task; row < end; ++row) sampling::SampleRow(args, row);
+    for (int64_t row = task * per_task; row < end; ++row) sampling::ServeRow(args, row);
   });
 }
 

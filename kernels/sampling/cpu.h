@@ -6,7 +6,7 @@
 
 namespace warpline::kernels {
 
-// Samples every row and returns when done. Thread-safe.
+// Serves every row and returns when done. Thread-safe.
 void SampleOnCpu(const SampleArgs& args, ThreadPool& pool);
 
 }  // namespace warpline::kernels

@@ -93,14 +93,19 @@ int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position
   return count;
 }
 
+// Weigher::Exponent, lane by lane.
+HWY_INLINE hn::Vec<Floats> Exponent(const Weigher& weigher, hn::Vec<Floats> logit) {
+  const Floats d;
+  return Max((logit - Set(d, weigher.max)) * Set(d, weigher.boost) * Set(d, weigher.scale),
+             Set(d, kLowestExponent));
+}
+
 // Weigher::Scaled, lane by lane.
 HWY_INLINE hn::Vec<Floats> Scaled(const Weigher& weigher, hn::Vec<Floats> value) {
   const Floats d;
   const Ints di;
-  const auto boost = Set(d, weigher.boost);
-  const auto scale = Set(d, weigher.scale);
-  if (!weigher.logits) return value * boost * scale;
-  const auto t = Max((value - Set(d, weigher.max)) * boost * scale, Set(d, kLowestExponent));
+  if (!weigher.logits) return value * Set(d, weigher.boost) * Set(d, weigher.scale);
+  const auto t = Exponent(weigher, value);
   const auto rounded = t + Set(d, kRounder);
   const auto f = t - (rounded - Set(d, kRounder));
   auto power = (Set(d, kExp2C5) * f + Set(d, kExp2C4)) * f + Set(d, kExp2C3);
@@ -108,31 +113,87 @@ HWY_INLINE hn::Vec<Floats> Scaled(const Weigher& weigher, hn::Vec<Floats> value)
   return hn::BitCast(d, hn::BitCast(di, power) + hn::ShiftLeft<23>(hn::BitCast(di, rounded)));
 }
 
-void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses) {
+// DepthOfWeight, lane by lane.
+HWY_INLINE hn::Vec<Floats> DepthOfWeights(hn::Vec<Floats> scaled) {
   const Floats d;
   const Ints di;
+  const auto one = Set(d, 1.0F);
+  const auto bits = hn::BitCast(di, scaled);
+  const auto exponent = hn::ShiftRight<23>(bits - Set(di, kSqrtHalfBits));
+  const auto mantissa = hn::BitCast(d, bits - hn::ShiftLeft<23>(exponent));
+  const auto s = (mantissa - one) * (one / (mantissa + one));
+  const auto z = s * s;
+  const auto series =
+      ((Set(d, kLog2C7) * z + Set(d, kLog2C5)) * z + Set(d, kLog2C3)) * z + Set(d, kLog2C1);
+  return ConvertTo(d, Set(di, kWeightBits) - exponent) - s * series;
+}
+
+// The weights, not yet truncated, of the values from position `first` on; 0 for those below `cut`.
+HWY_INLINE hn::Vec<Floats> WeightsFrom(const Weigher& weigher, Key cut, hn::Vec<Floats> value,
+                                       size_t first) {
+  const Floats d;
   const auto cut_value = Set(d, ValueOf(cut));
-  const auto cut_position = Set(d, PositionOf(cut));
+  const auto tied = And(value == cut_value, Iota(d, first) <= Set(d, PositionOf(cut)));
+  const auto scaled = Scaled(weigher, value);
+  return IfThenElseZero(And(Or(value > cut_value, tied), scaled >= Set(d, weigher.least)), scaled);
+}
+
+// Truncates and adds up to kCpuBlock numbers of at most 2^40. Each is summed as two 20-bit halves,
+// which 32-bit lanes can hold.
+class BlockSum {
+ public:
+  HWY_INLINE BlockSum() : highs_(Zero(Ints())), lows_(Zero(Ints())) {}
+
+  HWY_INLINE void Add(hn::Vec<Floats> terms) {
+    const Floats d;
+    const auto high = ConvertTo(Ints(), terms * Set(d, 0x1p-20F));
+    highs_ = highs_ + high;
+    lows_ = lows_ + ConvertTo(Ints(), terms - ConvertTo(d, high) * Set(d, 0x1p20F));
+  }
+
+  HWY_INLINE uint64_t Total() const {
+    const uint64_t high = GetLane(SumOfLanes(Ints(), highs_));
+    return (high << 20) + GetLane(SumOfLanes(Ints(), lows_));
+  }
+
+ private:
+  hn::Vec<Ints> highs_;
+  hn::Vec<Ints> lows_;
+};
+
+void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses) {
+  const Floats d;
   for (size_t i = 0; i < values.size();) {
     const size_t end = std::min(i + kCpuBlock, values.size());
-    // A weight is summed as two 20-bit halves, which 32-bit lanes can hold.
-    auto highs = Zero(di);
-    auto lows = Zero(di);
+    BlockSum sum;
     for (; i + Lanes(d) <= end; i += Lanes(d)) {
-      const auto value = LoadU(d, &values[i]);
-      const auto tied = And(value == cut_value, Iota(d, i) <= cut_position);
-      const auto scaled = Scaled(weigher, value);
-      const auto kept = And(Or(value > cut_value, tied), scaled >= Set(d, weigher.least));
-      const auto weight = IfThenElseZero(kept, scaled);
-      const auto high = ConvertTo(di, weight * Set(d, 0x1p-20F));
-      highs = highs + high;
-      lows = lows + ConvertTo(di, weight - ConvertTo(d, high) * Set(d, 0x1p20F));
+      sum.Add(WeightsFrom(weigher, cut, LoadU(d, &values[i]), i));
     }
-    uint64_t mass = GetLane(SumOfLanes(di, highs));
-    mass = (mass << 20) + GetLane(SumOfLanes(di, lows));
+    uint64_t mass = sum.Total();
     for (; i < end; ++i) mass += MakeKey(values[i], i) >= cut ? weigher.Weight(values[i]) : 0;
     *masses++ = mass;
   }
+}
+
+Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut) {
+  const Floats d;
+  Totals totals;
+  for (size_t i = 0; i < values.size();) {
+    const size_t end = std::min(i + kCpuBlock, values.size());
+    BlockSum mass;
+    BlockSum depth;
+    for (; i + Lanes(d) <= end; i += Lanes(d)) {
+      const auto value = LoadU(d, &values[i]);
+      const auto weight = WeightsFrom(weigher, cut, value, i);
+      mass.Add(weight);
+      depth.Add(weight * (weigher.logits ? Abs(Exponent(weigher, value)) : DepthOfWeights(weight)));
+      totals.count += CountTrue(d, weight > Zero(d));
+    }
+    totals.mass += mass.Total();
+    totals.depth += depth.Total();
+    for (; i < end; ++i) totals.Add(weigher, values[i], MakeKey(values[i], i) >= cut);
+  }
+  return totals;
 }
 
 }  // namespace warpline::kernels::sampling::HWY_NAMESPACE
@@ -146,6 +207,7 @@ HWY_EXPORT(FindExtremes);
 HWY_EXPORT(FindGroupMaxima);
 HWY_EXPORT(CollectAbove);
 HWY_EXPORT(WeighBlocks);
+HWY_EXPORT(SumTokens);
 
 void Widen(DType dtype, const uint16_t* halves, std::span<float> out) {
   HWY_DYNAMIC_DISPATCH(Widen)(dtype, halves, out);
@@ -166,6 +228,10 @@ int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position
 
 void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses) {
   HWY_DYNAMIC_DISPATCH(WeighBlocks)(values, weigher, cut, masses);
+}
+
+Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut) {
+  return HWY_DYNAMIC_DISPATCH(SumTokens)(values, weigher, cut);
 }
 
 }  // namespace warpline::kernels::sampling

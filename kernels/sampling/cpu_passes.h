@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/sampling/draw.h"
+#include "kernels/sampling/report.h"
 #include "warpline/dtype.h"
 
 namespace warpline::kernels::sampling {
@@ -33,6 +33,9 @@ int32_t CollectAbove(std::span<const float> values, float bar, int32_t& position
 
 // For each block of kCpuBlock values, writes the mass of those at or above `cut`.
 void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut, uint64_t* masses);
+
+// The totals of the tokens at or above `cut`.
+Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut);
 
 }  // namespace warpline::kernels::sampling
 

@@ -2,53 +2,41 @@
 
 #include <algorithm>
 #include <span>
-#include <utility>
 
-#include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
 #include "kernels/sampling/cuda_launch.h"
-#include "kernels/sampling/draw.h"
+#include "kernels/sampling/report.h"
 
 namespace warpline::kernels {
 namespace sampling {
 namespace {
 
-// Masked and edited rows pass through this much memory, most of which stays in the L2 cache.
-constexpr int64_t kEditedBytes = int64_t{32} << 20;
-
-std::span<const RowParams> HostParams(const SampleArgs& args) {
-  return {args.host_params, static_cast<size_t>(args.rows)};
-}
-
 class Sampler final : public CudaSampler {
  public:
-  Sampler(int multiprocessors, int most_blocks, DeviceMemory edited)
-      : multiprocessors_(multiprocessors), most_blocks_(most_blocks), edited_(std::move(edited)) {}
+  Sampler(int multiprocessors, int most_blocks)
+      : multiprocessors_(multiprocessors), most_blocks_(most_blocks) {}
 
   absl::Status Run(const SampleArgs& args, cudaStream_t stream) override {
-    if (args.rows == 0) return absl::OkStatus();
-    WARPLINE_RETURN_IF_ERROR(std::ranges::any_of(HostParams(args), HasEdits)
-                                 ? EditAndDraw(args, stream)
-                                 : LaunchDraw(args, PlanFor(args), stream));
-    const auto asks = [](const RowParams& row) { return row.top_logprobs >= 0; };
-    if (std::ranges::none_of(HostParams(args), asks)) return absl::OkStatus();
-    return LaunchLogprobs(args, PlanFor(args), stream);
+    return args.rows == 0 ? absl::OkStatus() : LaunchRows(args, PlanFor(args), stream);
   }
 
  private:
   // The thresholds come from timing every cluster size on an H200.
   Plan PlanFor(const SampleArgs& args) const {
-    int64_t largest_k = 0;
+    int64_t largest_k = 0;    // The most first tokens that some row gathers.
     bool whole_rows = false;  // Whether some row is read again in full.
-    for (const RowParams& row : HostParams(args)) {
-      const int32_t k = EffectiveTopK(row);
+    bool edits = false;
+    for (const RowParams& row : std::span(args.host_params, args.rows)) {
+      const int32_t k = row.task == RowTask::kTop ? row.list_size : EffectiveTopK(row);
       const bool has_candidates = k > 0 && k < kMaxCandidates;
-      whole_rows |= !has_candidates || row.top_logprobs >= 0;
-      if (has_candidates) largest_k = std::max<int64_t>(largest_k, k);
+      whole_rows |= !has_candidates || WantsLogprobs(row, LogprobsMode::kRaw);
+      largest_k = std::max<int64_t>({largest_k, has_candidates ? k : 0, row.list_size});
+      edits |= row.edit_count > 0;
     }
     // The more of a row is read again, the fewer rows may be under way if it is to stay in cache.
     const bool large_k = largest_k > (args.rows > multiprocessors_ ? 128 : 1024);
-    const int most_tiles = whole_rows ? 32 : large_k ? 64 : kMaxTilesPerBlock;
+    // Edits take shared memory for each tile.
+    const int most_tiles = whole_rows ? 32 : large_k || edits ? 64 : kMaxTilesPerBlock;
     const int tiles = (args.vocabulary + kTile - 1) / kTile;
     const auto should_double = [&](int blocks) {
       if (2 * blocks > most_blocks_ || tiles < 8 * blocks) return false;
@@ -62,31 +50,8 @@ class Sampler final : public CudaSampler {
     return plan;
   }
 
-  absl::Status EditAndDraw(const SampleArgs& args, cudaStream_t stream) {
-    auto* edited = reinterpret_cast<float*>(edited_.get());
-    const int64_t fit = kEditedBytes / ElementBytes(DType::kF32) / args.vocabulary;
-    for (int64_t first = 0; first < args.rows; first += fit) {
-      SampleArgs part = args;
-      part.rows = std::min(fit, args.rows - first);
-      part.input = static_cast<const std::byte*>(args.input) +
-                   first * args.row_stride * ElementBytes(args.dtype);
-      part.params += first;
-      part.host_params += first;
-      part.results += first;
-      if (std::ranges::any_of(HostParams(part), HasEdits)) {
-        WARPLINE_RETURN_IF_ERROR(LaunchEdit(part, edited, stream));
-        part.input = edited;
-        part.dtype = DType::kF32;
-        part.row_stride = args.vocabulary;
-      }
-      WARPLINE_RETURN_IF_ERROR(LaunchDraw(part, PlanFor(part), stream));
-    }
-    return absl::OkStatus();
-  }
-
   const int multiprocessors_;
   const int most_blocks_;  // In a cluster.
-  const DeviceMemory edited_;
 };
 
 }  // namespace
@@ -103,8 +68,7 @@ absl::StatusOr<std::unique_ptr<CudaSampler>> CudaSampler::Create() {
     return absl::FailedPreconditionError(
         "the sampler needs clusters of 8 blocks; this GPU, or this slice of one, has fewer");
   }
-  WARPLINE_ASSIGN_OR_RETURN(DeviceMemory edited, AllocateDevice(sampling::kEditedBytes));
-  return std::make_unique<sampling::Sampler>(multiprocessors, most_blocks, std::move(edited));
+  return std::make_unique<sampling::Sampler>(multiprocessors, most_blocks);
 }
 
 }  // namespace warpline::kernels

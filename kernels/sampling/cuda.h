@@ -10,10 +10,10 @@
 
 namespace warpline::kernels {
 
-// The sampler for one stream, with whatever scratch it needs. Not thread-safe.
+// The sampler for one stream. Not thread-safe.
 class CudaSampler {
  public:
-  // For the current device. Allocates everything that Run will use.
+  // For the current device. Loads every kernel that Run will use.
   static absl::StatusOr<std::unique_ptr<CudaSampler>> Create();
 
   virtual ~CudaSampler() = default;

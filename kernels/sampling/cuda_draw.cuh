@@ -81,10 +81,10 @@ class FewTokens {
 // Tokens weighed tile by tile. A token is located by its tile, which is then read again.
 // With kWholeRow, every block of the cluster takes part, and each gets the same answers. Otherwise
 // block 0 does, and its `candidates` include every key at or above any cut.
-template <typename Element, bool kWholeRow>
+template <typename RowType, bool kWholeRow>
 class TiledTokens {
  public:
-  __device__ TiledTokens(Selector<Element>& selector, const Weigher& weigher, int candidates = 0)
+  __device__ TiledTokens(Selector<RowType>& selector, const Weigher& weigher, int candidates = 0)
       : selector_(selector), weigher_(weigher), candidates_(candidates) {}
 
   __device__ uint64_t Weigh(Key cut) {
@@ -171,13 +171,62 @@ class TiledTokens {
     return masses;
   }
 
-  Selector<Element>& selector_;
+  Selector<RowType>& selector_;
   const Weigher& weigher_;
   const int candidates_;
   Key cut_;
   const uint64_t* masses_;
   Ruler<uint64_t, 1> tiles_;  // A thread's amount is that of its tiles_each() tiles.
 };
+
+// What is known so far of the tokens that pass a row's filters.
+struct Shortlist {
+  Key cut;             // None of them is below it.
+  int candidates = 0;  // How many keys block 0 gets, which include them all; or 0 if none.
+};
+
+// Tries to gather the first k tokens at or above `floor`. `groups` is GroupsFor(k).
+template <typename RowType>
+__device__ Shortlist MakeShortlist(Selector<RowType>& selector, Key floor, int k, int groups) {
+  if (groups == 0) return {floor};
+  const Key estimate = selector.Estimate(floor, groups);
+  const int count = selector.Gather(estimate);
+  // Fewer than k will do only if they are all that there are.
+  if (count < k && estimate != floor) return {floor};
+  return {estimate, count <= selector.capacity() ? count : 0};
+}
+
+// Raises the cut so that it keeps exactly the first k tokens, if k is above 0. FewTokens needs no
+// such cut, so for a few candidates it is found only if `always`.
+template <typename RowType>
+__device__ void CutAtTopK(Selector<RowType>& selector, Shortlist& list, int k, bool always) {
+  if (list.candidates == 0) {
+    if (k > 0) list.cut = selector.CutRow(list.cut, k);
+    __syncthreads();
+  } else if (always || list.candidates > kFew) {
+    list.cut = selector.CutCandidates(list.candidates, list.cut, k);
+  }
+}
+
+// Draws, after CutAtTopK. The key that thread 0 gets is the token's.
+template <typename RowType>
+__device__ Key DrawFrom(Selector<RowType>& selector, const Shortlist& list, int k,
+                        const Weigher& weigher) {
+  const auto draw = [&](auto& tokens) {
+    return Draw(tokens, list.cut, selector.scratch.params, selector.scratch.first_word);
+  };
+  if (list.candidates == 0) {
+    TiledTokens<RowType, true> tokens(selector, weigher);
+    return draw(tokens);
+  }
+  if (list.candidates > kFew) {
+    TiledTokens<RowType, false> tokens(selector, weigher, list.candidates);
+    return draw(tokens);
+  }
+  FewTokens tokens(selector.candidates, list.candidates, k, weigher,
+                   selector.candidates + 2 * kFew);
+  return Warp() == 0 ? draw(tokens) : 0;
+}
 
 }  // namespace warpline::kernels::sampling
 

@@ -21,8 +21,8 @@ inline constexpr int32_t kMaxCandidates = 8192;
 struct Plan {
   // A power of two that leaves each block from 1 to kMaxTilesPerBlock tiles.
   int32_t blocks_per_row = 1;
-  // Room for top-k candidates, from 512 to kMaxCandidates. A row that has more takes
-  // further passes.
+  // Room for top-k candidates, from 512 to kMaxCandidates, and at least 4 more than the longest
+  // list. A row that has more candidates takes further passes.
   int32_t candidates = kMaxCandidates;
 };
 
@@ -30,14 +30,8 @@ struct Plan {
 // Returns the most blocks that a cluster can have there: only 8 is promised on every device.
 absl::StatusOr<int> PrepareKernels();
 
-// Writes each row's token and status. Masks and edits are not applied.
-absl::Status LaunchDraw(const SampleArgs& args, const Plan& plan, cudaStream_t stream);
-
-// Writes the log-probabilities of the rows that ask for them, given their tokens.
-absl::Status LaunchLogprobs(const SampleArgs& args, const Plan& plan, cudaStream_t stream);
-
-// Writes the rows, masked and edited, to the dense matrix `edited`.
-absl::Status LaunchEdit(const SampleArgs& args, float* edited, cudaStream_t stream);
+// Serves every row, with the simplest kernel that can. There is at least one row.
+absl::Status LaunchRows(const SampleArgs& args, const Plan& plan, cudaStream_t stream);
 
 }  // namespace warpline::kernels::sampling
 

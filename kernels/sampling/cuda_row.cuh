@@ -10,13 +10,13 @@
 
 #include <type_traits>
 
+#include "kernels/sampling/cuda_editor.cuh"
 #include "kernels/sampling/cuda_launch.h"
 #include "kernels/sampling/cuda_team.cuh"
-#include "kernels/sampling/draw.h"
+#include "kernels/sampling/report.h"
 
 namespace warpline::kernels::sampling {
 
-inline constexpr int kSegment = 32;
 inline constexpr int kQuadsPerLane = kTile / 32 / 4;
 inline constexpr int kSegmentsAbreast = kThreads / 8;
 
@@ -56,14 +56,26 @@ class Bar {
   uint32_t position_;
 };
 
+// How far a load takes the values of an edited row: to the head's bias, or through every step.
+enum class Stage { kBiased, kFinal };
+
 // Tokens are addressed by position: the token's id plus the few places that align segments with
 // cache lines. Positions outside the row read as massless.
-template <typename Element>
+//
+// With kEdited, every value is read through the head, the mask and the edits.
+template <typename Element, bool kEdited>
 class Row {
  public:
+  static constexpr bool kIsEdited = kEdited;
+
   // `maxima` and `live` have room for this block's segments, in shared memory.
-  __device__ Row(const SampleArgs& args, int64_t index, float* maxima, uint16_t* live)
-      : maxima_(maxima), live_(live), vocabulary_(args.vocabulary), massless_(Massless(args.kind)) {
+  __device__ Row(const SampleArgs& args, int64_t index, float* maxima, uint16_t* live,
+                 const EditorMemory& editor_memory)
+      : editor_(args, editor_memory),
+        maxima_(maxima),
+        live_(live),
+        vocabulary_(args.vocabulary),
+        massless_(Massless(args.kind)) {
     const Element* first = static_cast<const Element*>(args.input) + index * args.row_stride;
     lead_ = reinterpret_cast<uintptr_t>(first) / sizeof(Element) % kSegment;
     base_ = first - lead_;
@@ -75,12 +87,26 @@ class Row {
   __device__ int tiles() const { return (lead_ + vocabulary_ + kTile - 1) / kTile; }
   __device__ int own_segments() const { return own_tiles() * 32; }
   __device__ int TokenOf(Key key) const { return PositionOf(key) - lead_; }
-  __device__ float ValueOfToken(int token) const { return At(token + lead_); }
+  __device__ Key KeyOfToken(int token) const { return MakeKey(At(token + lead_), token + lead_); }
   __device__ float maximum(int segment) const { return maxima_[segment]; }
 
   __device__ float At(int position) const {
+    if constexpr (kEdited) {
+      float values[1][4];
+      LoadQuads({position & ~3}, values);
+      return Choose<4>(position, [&](int i) { return values[0][i]; });
+    }
     return Holds(position) ? static_cast<float>(__ldg(base_ + position)) : massless_;
   }
+
+  // Starts fetching what Scan reads first, for use while the row's parameters are awaited.
+  __device__ void Prefetch() const {
+    const int position = SegmentStart(Thread());
+    if (Holds(position)) asm volatile("prefetch.global.L2 [%0];" ::"l"(base_ + position));
+  }
+
+  // With kEdited, this comes before Scan. See Editor::Prepare.
+  __device__ void PrepareEditor(bool use_edits) { editor_.Prepare(use_edits, lead_, tiles()); }
 
   // Tiles are dealt in turn, because a language model's likely tokens crowd the low ids.
   __device__ int SegmentStart(uint32_t segment) const {
@@ -88,7 +114,7 @@ class Row {
   }
 
   // Loads four tokens from each of `starts`, which are multiples of 4.
-  template <int kCount>
+  template <Stage kStage = Stage::kFinal, int kCount>
   __device__ void LoadQuads(const int (&starts)[kCount], float (&values)[kCount][4]) const {
     const Element padding[4] = {massless_, massless_, massless_, massless_};
     const int end = lead_ + vocabulary_;
@@ -104,22 +130,39 @@ class Row {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) Unpack(quads[i], values[i]);
+    if constexpr (kEdited) editor_.AddBias(starts, values);
     if (split) DropUnless(values, [&](int i, int j) { return Holds(starts[i] + j); });
+    if constexpr (kEdited && kStage == Stage::kFinal) editor_.Finish(starts, values);
   }
 
   // The first pass. Returns what this warp found; the maxima are ready after a barrier.
   __device__ Range Scan() const {
     Range range = {0, ~0U};
     float min = INFINITY;
+    float unedited_max = -INFINITY;
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
       float values[kQuadsPerLane][4];
-      LoadTile(SegmentStart(tile * 32), values);
+      const int start = SegmentStart(tile * 32);
+      uint32_t skipped = 0;  // A bit for each token of the tile's segment number Lane().
+      if constexpr (kEdited) skipped = editor_.Banned(start + Lane() * kSegment, kSegment);
+      LoadTile<Stage::kBiased>(start, values);
+      if constexpr (kEdited) skipped |= editor_.ScanEdits(tile, start, base_, maxima_ + tile * 32);
       float max[kQuadsPerLane];
 #pragma unroll
       for (int i = 0; i < kQuadsPerLane; ++i) {
-        const float* quad = values[i];
+        float* quad = values[i];
         max[i] = MaxOrNan(MaxOrNan(quad[0], quad[1]), MaxOrNan(quad[2], quad[3]));
         min = fminf(min, fminf(fminf(quad[0], quad[1]), fminf(quad[2], quad[3])));
+        if constexpr (kEdited) {
+          unedited_max = MaxOrNan(unedited_max, max[i]);
+          const uint32_t bits =
+              __shfl_sync(kAllLanes, skipped, 4 * i + Lane() / 8) >> Lane() % 8 * 4;
+          max[i] = -INFINITY;
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            if ((bits >> j & 1) == 0) max[i] = fmaxf(max[i], quad[j]);
+          }
+        }
       }
       // Eight lanes share eight segments. At each step a lane gives half of them to its partner.
 #pragma unroll
@@ -131,9 +174,16 @@ class Row {
           max[i] = MaxOrNan(upper ? max[i + half] : max[i], theirs);
         }
       }
-      maxima_[tile * 32 + Lane() % 8 * 4 + Lane() / 8] = max[0];
+      float& maximum = maxima_[tile * 32 + Lane() % 8 * 4 + Lane() / 8];
+      if constexpr (kEdited) max[0] = editor_.FinishMaximum(max[0], maximum);
+      maximum = max[0];
       range.top = ::max(range.top, Ordered(max[0]));
       if (max[0] > massless_) range.bottom = ::min(range.bottom, Ordered(max[0]));
+    }
+    if constexpr (kEdited) {
+      // NaN and +inf make the row bad even where they are banned.
+      const float logit = editor_.ScaleAndCapOne(unedited_max);
+      if (!(logit < INFINITY)) range.top = ::max(range.top, Ordered(logit));
     }
     if (min < massless_) range.bottom = Range::kNegative;
     return range.OverWarp();
@@ -187,20 +237,53 @@ class Row {
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
       const int start = SegmentStart(tile * 32);
       uint64_t mass = 0;
-      if (__any_sync(kAllLanes, maxima_[tile * 32 + Lane()] >= bar.At(start + Lane() * kSegment))) {
+      if (Reaches(tile, bar)) {
         float values[kQuadsPerLane][4];
-        LoadTile(start, values);
-        const float least = bar.At(start);
-        if (least != bar.At(start + kTile - 1)) {
-          DropUnless(values, [&](int i, int j) {
-            return values[i][j] >= bar.At(start + 4 * Lane() + 128 * i + j);
-          });
-        }
+        const float least = LoadTileFor(bar, start, values);
         mass = WarpSum(weigher.logits ? LaneMass<true>(values, least, weigher)
                                       : LaneMass<false>(values, least, weigher));
       }
       if (Lane() < Team::size()) team.Send(Lane(), team.inbox() + start / kTile, mass);
     }
+  }
+
+  // This thread's part of the totals at or above `cut`. kRaw promises a weigher with no options and
+  // a cut that drops no weight, and leaves the count out.
+  template <bool kRaw>
+  __device__ Totals Sum(const Weigher& weigher, Key cut) const {
+    const Bar bar(cut);
+    Totals totals;
+    // Backwards, since the tiles that were read last are the likeliest to be in a cache.
+    for (int tile = own_tiles() - 1 - Warp(); tile >= 0; tile -= kWarps) {
+      if (!Reaches(tile, bar)) continue;
+      float values[kQuadsPerLane][4];
+      float least = 0;
+      if constexpr (kRaw) {
+        LoadTile(SegmentStart(tile * 32), values);
+      } else {
+        least = LoadTileFor(bar, SegmentStart(tile * 32), values);
+      }
+      const auto add_all = [&](const Weigher& known) {
+#pragma unroll
+        for (const auto& quad : values) {
+#pragma unroll
+          for (const float value : quad) totals.Add(known, value, kRaw || value >= least);
+        }
+      };
+      // This pass is bound by arithmetic, so each branch tells the compiler what is constant.
+      Weigher known = weigher;
+      if (kRaw) known.least = 1;
+      if (weigher.logits) {
+        known.logits = true;
+        if (kRaw) known.boost = 1;
+        add_all(known);
+      } else {
+        known.logits = false;
+        add_all(known);
+      }
+    }
+    if (kRaw) totals.count = 0;
+    return totals;
   }
 
  private:
@@ -233,18 +316,40 @@ class Row {
   }
 
   // A lane's quad i is at start + 128 i + 4 lane.
+  template <Stage kStage = Stage::kFinal>
   __device__ void LoadTile(int start, float (&values)[kQuadsPerLane][4]) const {
     const int mine = start + 4 * Lane();
+    int starts[kQuadsPerLane];
+#pragma unroll
+    for (int i = 0; i < kQuadsPerLane; ++i) starts[i] = mine + 128 * i;
     if (Holds(start) && Holds(start + kTile - 1)) {
       const auto* quads = reinterpret_cast<const Quad*>(base_ + mine);
 #pragma unroll
       for (int i = 0; i < kQuadsPerLane; ++i) Unpack(__ldg(quads + 32 * i), values[i]);
-      return;
+      if constexpr (kEdited) editor_.AddBias(starts, values);
+    } else {
+      LoadQuads<Stage::kBiased>(starts, values);
     }
-    int starts[kQuadsPerLane];
-#pragma unroll
-    for (int i = 0; i < kQuadsPerLane; ++i) starts[i] = mine + 128 * i;
-    LoadQuads(starts, values);
+    if constexpr (kEdited && kStage == Stage::kFinal) editor_.Finish(starts, values);
+  }
+
+  // Whether any token of one of this block's tiles may pass the bar. For a warp.
+  __device__ bool Reaches(int tile, const Bar& bar) const {
+    const int segment = tile * 32 + Lane();
+    return __any_sync(kAllLanes,
+                      maxima_[segment] >= bar.At(SegmentStart(tile * 32) + Lane() * kSegment));
+  }
+
+  // Loads a tile, and returns a value that exactly those of its tokens reach which pass the bar.
+  __device__ float LoadTileFor(const Bar& bar, int start, float (&values)[kQuadsPerLane][4]) const {
+    LoadTile(start, values);
+    const float least = bar.At(start);
+    if (least != bar.At(start + kTile - 1)) {
+      DropUnless(values, [&](int i, int j) {
+        return values[i][j] >= bar.At(start + 4 * Lane() + 128 * i + j);
+      });
+    }
+    return least;
   }
 
   template <bool kLogits>
@@ -273,6 +378,7 @@ class Row {
     });
   }
 
+  Editor<Element> editor_;
   const Element* base_;
   float* maxima_;
   uint16_t* live_;  // The listed segments, by their number in the row.

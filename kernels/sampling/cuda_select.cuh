@@ -24,7 +24,7 @@ inline constexpr int kFew = 128;
 inline constexpr int kLargestKForWholeGroups = 1024;
 
 // Each list that a kernel makes has its own counter, so that none has to be reset.
-inline constexpr int kLists = 5;
+inline constexpr int kLists = 16;
 
 // A block's fixed shared memory.
 struct Scratch {
@@ -42,14 +42,16 @@ struct Scratch {
 
 // Where the arrays of a block's dynamic shared memory start, in bytes. The candidates are first.
 struct Layout {
-  static Layout For(int vocabulary, const Plan& plan) {
+  static Layout For(int vocabulary, const Plan& plan, bool has_edits) {
     const int tiles = MaxTiles(vocabulary);
     const int segments = (tiles + plan.blocks_per_row - 1) / plan.blocks_per_row * 32;
     Layout layout = {.candidates = plan.candidates,
                      .inbox_words = std::max(kGroups + kMaxBlocksPerRow, tiles)};
     layout.inboxes = layout.candidates * sizeof(Key);
     layout.maxima = layout.inboxes + 2 * layout.inbox_words * sizeof(uint64_t);
-    layout.live = layout.maxima + segments * sizeof(float);
+    layout.marks = layout.maxima + segments * sizeof(float);
+    layout.tile_edits = layout.marks + (has_edits ? segments * sizeof(uint32_t) : 0);
+    layout.live = layout.tile_edits + (has_edits ? (tiles + 1) * sizeof(int) : 0);
     layout.end = layout.live + segments * sizeof(uint16_t);
     return layout;
   }
@@ -58,18 +60,26 @@ struct Layout {
   int inbox_words;
   int inboxes;
   int maxima;
+  int marks;
+  int tile_edits;
   int live;
   int end;
 };
 
+struct AnyValue {
+  __device__ bool operator()(float /*value*/) const { return true; }
+};
+
 // A row, and the cluster that works on it. The survey comes first.
-template <typename Element>
+template <typename RowType>
 class Selector {
  public:
   __device__ Selector(const SampleArgs& args, const Layout& layout, Scratch& scratch, char* memory)
       : scratch(scratch),
         row(args, RowIndex(), reinterpret_cast<float*>(memory + layout.maxima),
-            reinterpret_cast<uint16_t*>(memory + layout.live)),
+            reinterpret_cast<uint16_t*>(memory + layout.live),
+            {&scratch.params, reinterpret_cast<uint32_t*>(memory + layout.marks),
+             reinterpret_cast<int*>(memory + layout.tile_edits)}),
         team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
              layout.inbox_words),
         candidates(reinterpret_cast<Key*>(memory)),
@@ -78,20 +88,27 @@ class Selector {
   __device__ static int64_t RowIndex() { return Team::Share(blockIdx.x); }
 
   // Makes the first pass, and sends the other blocks what this one found. Loads scratch.params on
-  // the way, and takes the k for which to choose groups from them with `top_k`.
-  template <typename TopK>
-  __device__ void StartSurvey(const SampleArgs& args, TopK top_k) {
-    // The parameters may be in host memory. They are not needed until after the pass.
+  // the way, and takes the k for which to choose groups from them with `top_k`. An edited row
+  // gets its mask and edits only if `use_edits` says so of the parameters.
+  template <typename TopK, typename UseEdits>
+  __device__ void StartSurvey(const SampleArgs& args, TopK top_k, UseEdits use_edits) {
+    // The parameters may be in host memory. Only an edited row needs them before the pass.
     const bool carries = Thread() < sizeof(RowParams) / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(args.params + RowIndex());
     const uint32_t param_word = carries ? words[Thread()] : 0;
     ClearBins(scratch.histogram);
     if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
-    // Meeting empties the L1 cache, so it comes before the row is in there.
+    if constexpr (RowType::kIsEdited) row.Prefetch();
+    // A cluster barrier invalidates L1, so wait on it before loading the row.
     Team::Meet();
+    if constexpr (RowType::kIsEdited) {
+      if (carries) scratch.param_words[Thread()] = param_word;
+      __syncthreads();
+      row.PrepareEditor(use_edits(scratch.params));
+    }
     const Range found = row.Scan();
     if (Lane() == 0) scratch.warp_ranges[Warp()] = BitCast<uint64_t>(found);
-    if (carries) scratch.param_words[Thread()] = param_word;
+    if (carries && !RowType::kIsEdited) scratch.param_words[Thread()] = param_word;
     __syncthreads();
 
     const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
@@ -149,24 +166,37 @@ class Selector {
     return max(floor, cut & ~Key{3});
   }
 
-  // The cut, at or above `floor`, that keeps exactly the first k tokens.
-  __device__ Key CutRow(Key floor, int k) {
-    const int listed = row.ListSegments(floor, NewList());
-    const auto for_each = [&](auto count) {
-      row.template ForEachListed<4>(listed, [&](const auto& starts, const auto& values) {
+  // Lists the segments that may reach `cut`, in place of the last list, and returns how many.
+  __device__ int ListSegments(Key cut) { return row.ListSegments(cut, NewList()); }
+
+  // Calls `visit` with each of this thread's keys in the `listed` segments.
+  template <int kDepth, typename Visit>
+  __device__ void ForEachListedKey(int listed, Visit visit) const {
+    row.template ForEachListed<kDepth>(listed, [&](const auto& starts, const auto& values) {
 #pragma unroll
-        for (int i = 0; i < std::ssize(starts); ++i) {
-          for (int j = 0; j < 4; ++j) count(MakeKey(values[i][j], starts[i] + j));
-        }
-      });
+      for (int i = 0; i < kDepth; ++i) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) visit(MakeKey(values[i][j], starts[i] + j));
+      }
+    });
+  }
+
+  // The cut, at or above `floor`, that keeps exactly the first k tokens. Here and in Gather, only
+  // tokens count whose value `accepts` holds for.
+  template <typename Accepts = AnyValue>
+  __device__ Key CutRow(Key floor, int k, Accepts accepts = {}) {
+    const int listed = ListSegments(floor);
+    const auto for_each = [&](auto count) {
+      ForEachListedKey<4>(listed, [&](Key key) { count(accepts(ValueOf(key)) ? key : 0); });
     };
     return max(floor, Select<true>(floor, k, /*slack=*/0, for_each));
   }
 
   // Finds the keys at or above `cut`, and returns how many the cluster has. If the cut falls inside
   // a quad, the rest of that quad's ties come too.
-  __device__ int Gather(Key cut) {
-    const int listed = row.ListSegments(cut, NewList());
+  template <typename Accepts = AnyValue>
+  __device__ int Gather(Key cut, Accepts accepts = {}) {
+    const int listed = ListSegments(cut);
     const Bar bar(cut);
     int& size = NewList();
     const auto collect = [&]<int kDepth>(const int (&starts)[kDepth], const auto& values) {
@@ -174,7 +204,7 @@ class Selector {
       uint32_t bits = 0;
 #pragma unroll
       for (int i = 0; i < 4 * kDepth; ++i) {
-        if (value(i) >= bar.At(starts[i / 4])) bits |= 1U << i;
+        if (value(i) >= bar.At(starts[i / 4]) && accepts(value(i))) bits |= 1U << i;
       }
       Append(bits, size, [&](int slot, uint32_t i) {
         const int start = Choose<kDepth>(i / 4, [&](int quad) { return starts[quad]; });
@@ -243,7 +273,7 @@ class Selector {
   }
 
   Scratch& scratch;
-  const Row<Element> row;
+  RowType row;
   Team team;
   Key* const candidates;
 

@@ -6,24 +6,11 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/sampling/args.h"
-
-#ifdef __CUDACC__
-#define WARPLINE_SHARED __host__ __device__ __forceinline__
-#else
-#define WARPLINE_SHARED inline
-#endif
+#include "kernels/shared.h"
 
 namespace warpline::kernels::sampling {
-
-template <typename To, typename From>
-WARPLINE_SHARED To BitCast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
 
 // ---- Rank ----
 
@@ -75,10 +62,6 @@ WARPLINE_SHARED int32_t EffectiveTopK(const RowParams& row) {
   return fminf(row.temperature, row.top_p) == 0 ? 1 : row.top_k;
 }
 
-WARPLINE_SHARED bool HasEdits(const RowParams& row) {
-  return row.edit_count > 0 || row.first_mask_word >= 0;
-}
-
 // Here and in EditLogit, NaN and +inf pass through, so that the row is still found to be bad.
 WARPLINE_SHARED float Ban(float logit) { return logit < INFINITY ? -INFINITY : logit; }
 
@@ -113,21 +96,11 @@ inline constexpr float kExp2C3 = 0.055507336F;
 inline constexpr float kExp2C4 = 0.009671513F;
 inline constexpr float kExp2C5 = 0.0013264731F;
 
-// The natural logarithm of a positive, normal number. Libraries differ in their last bit.
-WARPLINE_SHARED double Log(double value) {
-  const int64_t exponent = (BitCast<int64_t>(value) - BitCast<int64_t>(M_SQRT1_2)) >> 52;
-  const auto mantissa = BitCast<double>(BitCast<int64_t>(value) - exponent * (int64_t{1} << 52));
-  const double s = (mantissa - 1) / (mantissa + 1);
-  double series = 0;
-  for (int odd = 13; odd > 0; odd -= 2) series = series * (s * s) + 2.0 / odd;
-  return s * series + static_cast<double>(exponent) * M_LN2;
-}
-
 // Turns one good row's values into integer weights, with temperature and min-p applied.
 struct Weigher {
   WARPLINE_SHARED Weigher(InputKind kind, float row_max, float temperature = 1, float min_p = 0)
       : logits(kind == InputKind::kLogits), max(row_max) {
-    const float divisor = !logits ? max : temperature > 0 ? temperature : 1;
+    divisor = !logits ? max : temperature > 0 ? temperature : 1;
     boost = divisor < 0x1p-64F ? 0x1p64F : 1;
     if (logits) {
       scale = static_cast<float>(M_LOG2E) / (divisor * boost);
@@ -138,10 +111,15 @@ struct Weigher {
     least = fmaxf(1, min_p * (logits ? 0x1p40F : max * boost * scale));
   }
 
+  // The base-2 logarithm of a logit's weight over the largest weight.
+  WARPLINE_SHARED float Exponent(float logit) const {
+    return fmaxf((logit - max) * boost * scale, kLowestExponent);
+  }
+
   template <bool kLogits>
   WARPLINE_SHARED float Scaled(float value) const {
     if (!kLogits) return value * boost * scale;
-    const float t = fmaxf((value - max) * boost * scale, kLowestExponent);
+    const float t = Exponent(value);
     const float rounded = t + kRounder;
     const float f = t - (rounded - kRounder);
     const float power =
@@ -157,16 +135,10 @@ struct Weigher {
     return Truncate(logits ? Scaled<true>(value) : Scaled<false>(value));
   }
 
-  // For temperature 1 and no min-p. `mass` is the sum of the row's weights.
-  WARPLINE_SHARED float Logprob(float value, uint64_t mass) const {
-    const auto total = static_cast<double>(mass);
-    return static_cast<float>(logits ? (value - max) - Log(total * 0x1p-40)
-                                     : Log(static_cast<double>(value) * boost * scale / total));
-  }
-
   bool logits;
   float max;
-  float boost;  // 2^64 where `scale` alone would overflow, else 1.
+  float divisor;  // The temperature, or the largest probability.
+  float boost;    // 2^64 where `scale` alone would overflow, else 1.
   float scale;
   float least;  // Smaller weights count as zero.
 };
@@ -221,6 +193,13 @@ WARPLINE_SHARED uint64_t MulHigh(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
 }
 
+// A token is in the nucleus if the mass before it is below this: `top_p` times the whole `mass`,
+// rounded up, and at least 1. `top_p` is below 1.
+WARPLINE_SHARED uint64_t NucleusLimit(float top_p, uint64_t mass) {
+  const auto p = static_cast<uint64_t>(top_p * 0x1p64F);
+  return MulHigh(p, mass) + (p * mass != 0 || p == 0 ? 1 : 0);
+}
+
 struct Located {
   Key key;
   uint64_t weight;
@@ -235,15 +214,13 @@ struct Located {
 // that is accepted has exactly the nucleus's distribution.
 template <typename Tokens>
 WARPLINE_SHARED Key Draw(Tokens& tokens, Key cut, const RowParams& row, uint64_t word) {
-  uint64_t limit = UINT64_MAX;  // A token is in the nucleus if the mass before it is below this.
+  uint64_t limit = UINT64_MAX;
   for (Located token = {};; cut = token.key + 1, word = NextWord(word)) {
     const uint64_t mass = tokens.Weigh(cut);
     if (token.key != 0) {
       if (mass < limit) return token.key;
     } else if (row.top_p < 1) {
-      // top_p * mass, rounded up, and at least 1.
-      const auto p = static_cast<uint64_t>(row.top_p * 0x1p64F);
-      limit = MulHigh(p, mass) + (p * mass != 0 || p == 0 ? 1 : 0);
+      limit = NucleusLimit(row.top_p, mass);
     }
     token = tokens.Locate(MulHigh(word, mass));
     // A heavy token needs no test: it would pass even if all the others ranked before it.

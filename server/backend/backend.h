@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/gemm/args.h"
+#include "kernels/head/args.h"
 #include "kernels/sampling/args.h"
 #include "server/base/clock.h"
 
@@ -48,7 +49,7 @@ struct Copy {
   int64_t bytes = 0;
 };
 
-using Command = std::variant<Copy, kernels::GemmArgs, kernels::SampleArgs>;
+using Command = std::variant<Copy, kernels::GemmArgs, kernels::LogitsArgs, kernels::SampleArgs>;
 
 inline bool IsKernel(const Command& command) { return !std::holds_alternative<Copy>(command); }
 

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/gemm/cpu.h"
+#include "kernels/head/cpu.h"
 #include "kernels/sampling/cpu.h"
 #include "kernels/thread_pool.h"
 #include "tensor/status_macros.h"
@@ -44,6 +45,7 @@ class CpuStream : public Stream {
     if (copy.from != copy.to) std::memcpy(copy.to, copy.from, copy.bytes);
   }
   void Execute(const kernels::GemmArgs& args) { kernels::GemmOnCpu(args, pool_); }
+  void Execute(const kernels::LogitsArgs& args) { kernels::LogitsOnCpu(args, pool_); }
   void Execute(const kernels::SampleArgs& args) { kernels::SampleOnCpu(args, pool_); }
 
   std::shared_ptr<std::byte> memory_;

@@ -9,6 +9,7 @@
 #include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
 #include "kernels/gemm/cuda.h"
+#include "kernels/head/cuda.h"
 #include "kernels/sampling/cuda.h"
 
 namespace warpline::server {
@@ -30,6 +31,7 @@ class CudaStream : public Stream {
     WARPLINE_ASSIGN_OR_RETURN(pinned_, kernels::AllocatePinned(kPinnedBytes));
     WARPLINE_ASSIGN_OR_RETURN(device_, kernels::AllocateDevice(kDeviceBytes));
     WARPLINE_ASSIGN_OR_RETURN(sampler_, kernels::CudaSampler::Create());
+    WARPLINE_RETURN_IF_ERROR(kernels::LoadLogitsKernels());
     buffers_ = {
         .input = {pinned_.get(), device_.get()},
         .output = {pinned_.get() + Buffers::kInputBytes, device_.get() + Buffers::kInputBytes},
@@ -85,6 +87,9 @@ class CudaStream : public Stream {
   }
   absl::Status Add(const kernels::GemmArgs& args) {
     return gemm_.Run(args, buffers_.scratch + Buffers::kScratchBytes, stream_.get());
+  }
+  absl::Status Add(const kernels::LogitsArgs& args) {
+    return kernels::LaunchLogits(args, stream_.get());
   }
   absl::Status Add(const kernels::SampleArgs& args) { return sampler_->Run(args, stream_.get()); }
 

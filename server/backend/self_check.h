@@ -6,8 +6,15 @@
 
 namespace warpline::server {
 
-// Runs both kernels on `stream`, over the shapes and options that select their different paths,
-// and compares the values with those from `reference`. Fails on the first difference.
+// Each runs one operation's kernels on `stream`, over the shapes and options that select their
+// different paths, and compares the values with those from `reference`. It fails on the first
+// difference.
+absl::Status CheckGemm(Stream& stream, Stream& reference);
+absl::Status CheckSample(Stream& stream, Stream& reference);
+absl::Status CheckScore(Stream& stream, Stream& reference);
+absl::Status CheckTop(Stream& stream, Stream& reference);
+
+// All of the above.
 absl::Status CheckKernels(Stream& stream, Stream& reference);
 
 }  // namespace warpline::server

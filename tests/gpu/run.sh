@@ -9,6 +9,7 @@ export WARPLINE_REQUIRE_GPU=1
 
 kernels() {
   build/bin/gemm_test --gtest_brief=1
+  build/bin/head_test --gtest_brief=1
   build/bin/sampling_test --gtest_brief=1
 }
 
@@ -16,6 +17,7 @@ sanitizer() {
   for tool in memcheck racecheck; do
     check=(compute-sanitizer --tool "$tool" --error-exitcode 1)
     "${check[@]}" build/bin/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingGives*:*EdgesOfTiles/CudaOwn*:*Empty*/CudaOwn*'
+    "${check[@]}" build/bin/head_test --gtest_brief=1 --gtest_filter='*Writes*/Cuda'
     "${check[@]}" build/bin/sampling_test --gtest_brief=1 --gtest_filter='*EveryPath*'
   done
 }

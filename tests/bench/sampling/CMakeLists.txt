@@ -5,5 +5,6 @@ set_target_properties(warpline_sampling_bench PROPERTIES
 target_link_libraries(warpline_sampling_bench PRIVATE warpline_sampling_cpu)
 if(WARPLINE_CUDA)
   target_sources(warpline_sampling_bench PRIVATE cuda_calls.cc ../read_once.cu)
-  target_link_libraries(warpline_sampling_bench PRIVATE warpline_gemm_cuda warpline_sampling_cuda)
+  target_link_libraries(warpline_sampling_bench PRIVATE warpline_gemm_cuda warpline_head_cuda
+                                                        warpline_sampling_cuda)
 endif()

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/owners.h"
 #include "kernels/gemm/cuda.h"
+#include "kernels/head/cuda.h"
 #include "kernels/sampling/cuda.h"
 
 namespace warpline::kernels {
@@ -24,6 +25,10 @@ extern "C" Gpu* NewGpu() { return new Gpu; }
 
 extern "C" void SampleOnGpu(Gpu* gpu, const SampleArgs* args, cudaStream_t stream) {
   Check(gpu->sampler->Run(*args, stream));
+}
+
+extern "C" void WriteLogits(const LogitsArgs* args, cudaStream_t stream) {
+  Check(LaunchLogits(*args, stream));
 }
 
 extern "C" void PlanGemm(Gpu* gpu, const GemmArgs* args) { Check(gpu->gemm->Plan(*args).status()); }

@@ -30,7 +30,7 @@ def compare(sigma: float, k: int, threads: int) -> list[float]:
     probs = np.exp(sigma * np.random.default_rng(0).standard_normal((ROWS, VOCABULARY), np.float32))
     probs /= probs.sum(axis=1, keepdims=True)
     params = sampler_lib.row_params(ROWS, {"top_k": k})
-    results = np.zeros((ROWS, 3), np.int32)
+    results = np.zeros((ROWS, sampler_lib.RESULT_WORDS), np.int32)
     args = sampler_lib.SampleArgs(
         dtype=sampler_lib.F32,
         input=probs.ctypes.data,
@@ -39,6 +39,7 @@ def compare(sigma: float, k: int, threads: int) -> list[float]:
         row_stride=VOCABULARY,
         params=params.ctypes.data,
         results=results.ctypes.data,
+        head=sampler_lib.NO_HEAD,
     )
     times = microseconds_per_row(
         [

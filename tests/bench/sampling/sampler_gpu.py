@@ -87,7 +87,8 @@ def measure(
         **{name: launch_of(peer) for name, peer in routes.items()},
     }
     times = timer.microseconds(sides | timer.read_once(inputs), len(inputs))
-    ours.check(inputs[0], 0 if "first_mask_word" in options else int(options.get("top_k", 0)))
+    edited = "first_mask_word" in options or "edit_count" in options
+    ours.check(inputs[0], 0 if edited else int(options.get("top_k", 0)))
     return times
 
 
@@ -134,6 +135,8 @@ def features(timer: Timer) -> Iterator[dict[str, Any]]:
         "f32 logits": (rows, {}),
         "bf16 logits": (rows.bfloat16(), {}),
         "f32 logits, a mask": (rows, {"first_mask_word": 0}),
+        "f32 logits, penalties on 500 tokens": (rows, {"edit_count": 500, "repetition": 1.1}),
+        "f32 logits, the token's log-probability": (rows, {"top_logprobs": 0}),
         "f32 logits, top 20 log-probabilities": (rows, {"top_logprobs": 20}),
     }
     for (job, (values, options)), batch in itertools.product(jobs.items(), BATCHES):

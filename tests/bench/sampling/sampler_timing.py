@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Callable
-from ctypes import byref, c_int64, c_void_p
+from ctypes import Structure, byref, c_int64, c_void_p
 
+import numpy as np
 import sampler_lib
 import torch
 
@@ -82,13 +83,27 @@ class Warpline:
     """Our sampler as a Launch. Every row of every launch has its own random number."""
 
     def __init__(
-        self, timer: Timer, inputs: list[torch.Tensor], logits: bool, options: dict[str, float]
+        self,
+        timer: Timer,
+        inputs: list[torch.Tensor],
+        logits: bool,
+        options: dict[str, float],
+        head: Structure = sampler_lib.NO_HEAD,
     ) -> None:
         self.timer = timer
         rows, vocabulary = inputs[0].shape
         self.host_params = sampler_lib.row_params(len(inputs) * rows, options).reshape(-1, rows)
+        listed = max(int(options.get("list_size", 0)), 0)
+        self.host_params["first_listed"] = listed * np.arange(rows)
+        self.lists = torch.empty((rows, listed, 2), dtype=torch.int32, device="cuda")
+        # As for tokens of the output so far: {token, bias, count, repeated}.
+        edited = torch.randperm(vocabulary)[: int(options.get("edit_count", 0))].sort().values
+        self.edits = (
+            torch.stack([edited, 0 * edited, *[torch.ones_like(edited)] * 2], 1).int().cuda()
+        )
         self.params = torch.from_numpy(self.host_params.view("u1")).cuda()
-        self.results = torch.full((len(inputs), rows, 3), -1, dtype=torch.int32, device="cuda")
+        shape = len(inputs), rows, sampler_lib.RESULT_WORDS
+        self.results = torch.full(shape, -1, dtype=torch.int32, device="cuda")
         self.top = torch.empty((rows, TOP_STRIDE, 2), device="cuda")
         self.mask = torch.randint(1 << 31, (vocabulary // 32 + 1,), device="cuda").int()
         self.args = [
@@ -101,10 +116,13 @@ class Warpline:
                 row_stride=vocabulary,
                 params=self.params[i].data_ptr(),
                 host_params=self.host_params[i].ctypes.data,
+                edits=self.edits.data_ptr(),
                 masks=self.mask.data_ptr(),
                 results=self.results[i].data_ptr(),
                 top=self.top.data_ptr(),
                 top_stride=TOP_STRIDE,
+                lists=self.lists.data_ptr(),
+                head=head,
             )
             for i, values in enumerate(inputs)
         ]

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/sampling/cpu.h"
 #include "tensor/half.h"
 
@@ -32,24 +33,41 @@ std::vector<std::byte> Encode(const Batch& batch) {
 
 Outputs Unwritten(const Batch& batch) {
   const size_t rows = batch.params.size();
-  return {std::vector(rows, RowResult{kUnwritten, RowStatus{kUnwritten}, kUnwritten}),
-          std::vector(rows * kMaxTopLogprobs, TokenLogprob{kUnwritten, kUnwritten})};
+  const TokenLogprob place = {kUnwritten, kUnwritten};
+  Outputs outputs = {.results = std::vector(rows, RowResult{kUnwritten, RowStatus{kUnwritten},
+                                                            kUnwritten, kUnwritten, kUnwritten}),
+                     .top = std::vector(rows * kMaxTopLogprobs, place),
+                     .list_starts = {0}};
+  for (const RowParams& params : batch.params) {
+    outputs.list_starts.push_back(outputs.list_starts.back() + params.list_size + 1);
+  }
+  outputs.lists.resize(outputs.list_starts.back(), place);
+  return outputs;
 }
 
-SampleArgs HostArgs(const Batch& batch, const std::vector<std::byte>& input, Outputs& outputs) {
+std::vector<RowParams> WithListPlaces(std::vector<RowParams> params, const Outputs& outputs) {
+  for (size_t row = 0; row < params.size(); ++row)
+    params[row].first_listed = outputs.list_starts[row];
+  return params;
+}
+
+SampleArgs HostArgs(const Batch& batch, const std::vector<std::byte>& input,
+                    const std::vector<RowParams>& params, Outputs& outputs) {
   return {.kind = batch.kind,
           .dtype = batch.dtype,
           .input = input.data(),
           .rows = std::ssize(batch.params),
           .vocabulary = batch.vocabulary,
           .row_stride = batch.shares_row() ? 0 : batch.vocabulary + batch.padding,
-          .params = batch.params.data(),
-          .host_params = batch.params.data(),
+          .params = params.data(),
+          .host_params = params.data(),
           .edits = batch.edits.data(),
           .masks = batch.masks.data(),
           .results = outputs.results.data(),
           .top = outputs.top.data(),
-          .top_stride = kMaxTopLogprobs};
+          .top_stride = kMaxTopLogprobs,
+          .lists = outputs.lists.data(),
+          .head = {batch.bias.empty() ? nullptr : batch.bias.data(), batch.scale, batch.cap}};
 }
 
 }  // namespace
@@ -78,6 +96,31 @@ std::span<const float> Batch::row(size_t index) const {
   return std::span(values).subspan(shares_row() ? 0 : index * vocabulary, vocabulary);
 }
 
+std::vector<float> Batch::Input(size_t index) const {
+  std::vector<float> input(row(index).begin(), row(index).end());
+  const HeadTransform head = {bias.empty() ? nullptr : bias.data(), scale, cap};
+  for (int32_t token = 0; token < vocabulary; ++token) {
+    input[token] = HeadLogit(head, input[token], token);
+  }
+  return input;
+}
+
+void Batch::SetHead(std::vector<float> head_bias, float head_scale, float head_cap) {
+  bias = std::move(head_bias);
+  scale = head_scale;
+  cap = head_cap;
+  padding += -(vocabulary + padding) & 3;
+}
+
+std::string Describe(const Batch& batch, size_t row) {
+  const RowParams& p = batch.params[row];
+  return absl::StrCat("vocabulary ", batch.vocabulary, ", task ", static_cast<int>(p.task),
+                      ", mode ", static_cast<int>(p.mode), ", k ", p.top_k, ", p ", p.top_p,
+                      ", min-p ", p.min_p, ", temperature ", p.temperature, ", top ",
+                      p.top_logprobs, ", list ", p.list_size, ", edits ", p.edit_count,
+                      ", mask at ", p.first_mask_word);
+}
+
 std::vector<int32_t> Outputs::tokens() const {
   std::vector<int32_t> tokens;
   tokens.reserve(results.size());
@@ -86,11 +129,13 @@ std::vector<int32_t> Outputs::tokens() const {
 }
 
 std::vector<int32_t> Outputs::bits_of(size_t row) const {
-  const auto [token, status, logprob] = results[row];
-  std::vector<int32_t> bits = {token, static_cast<int32_t>(status),
-                               std::bit_cast<int32_t>(logprob)};
-  for (const TokenLogprob& entry : top_of(row)) {
-    bits.insert(bits.end(), {entry.token, std::bit_cast<int32_t>(entry.logprob)});
+  const auto [token, status, logprob, entropy, kept_count] = results[row];
+  std::vector<int32_t> bits = {token, static_cast<int32_t>(status), std::bit_cast<int32_t>(logprob),
+                               std::bit_cast<int32_t>(entropy), kept_count};
+  for (const std::span<const TokenLogprob> list : {top_of(row), list_of(row)}) {
+    for (const TokenLogprob& entry : list) {
+      bits.insert(bits.end(), {entry.token, std::bit_cast<int32_t>(entry.logprob)});
+    }
   }
   return bits;
 }
@@ -113,6 +158,8 @@ void CopyBack(const T* from, std::vector<T>& to) {
 DeviceMemory CopyToDevice(std::span<const std::byte> bytes) {
   absl::StatusOr<DeviceMemory> memory = AllocateDevice((bytes.size() + 15) / 16 * 16);
   Check(memory.status());
+  // NaNs, in case a kernel uses what it reads past the end.
+  cudaMemset(memory->get(), 0xff, (bytes.size() + 15) / 16 * 16);
   cudaMemcpy(memory->get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice);
   Check(CudaStatus(cudaDeviceSynchronize(), "upload"));
   return *std::move(memory);
@@ -127,19 +174,23 @@ Outputs SampleOnGpu(const Batch& batch,
     return reinterpret_cast<T*>(
         owned.emplace_back(CopyToDevice(std::as_bytes(std::span(from)))).get());
   };
-  SampleArgs args = HostArgs(batch, input, outputs);
+  const std::vector<RowParams> params = WithListPlaces(batch.params, outputs);
+  SampleArgs args = HostArgs(batch, input, params, outputs);
   args.input = copy(input);
-  args.params = copy(batch.params);
+  args.params = copy(params);
   args.edits = copy(batch.edits);
   args.masks = copy(batch.masks);
   args.results = copy(outputs.results);
   args.top = copy(outputs.top);
+  args.lists = copy(outputs.lists);
+  if (!batch.bias.empty()) args.head.bias = copy(batch.bias);
   const absl::StatusOr<CudaStream> stream = CreateStream();
   Check(stream.status());
   Check(launch(args, stream->get()));
   Check(CudaStatus(cudaStreamSynchronize(stream->get()), "sample"));
   CopyBack(args.results, outputs.results);
   CopyBack(args.top, outputs.top);
+  CopyBack(args.lists, outputs.lists);
   return outputs;
 }
 #endif
@@ -155,7 +206,7 @@ Outputs Sample([[maybe_unused]] Backend backend, const Batch& batch) {
   const std::vector<std::byte> input = Encode(batch);
   Outputs outputs = Unwritten(batch);
   ThreadPool pool(2);
-  SampleOnCpu(HostArgs(batch, input, outputs), pool);
+  SampleOnCpu(HostArgs(batch, input, WithListPlaces(batch.params, outputs), outputs), pool);
   return outputs;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/sampling/args.h"
@@ -26,6 +27,11 @@ struct Batch {
   // Where there are more parameters than rows, the batch has one row and they all share it.
   bool shares_row() const { return params.size() * vocabulary > values.size(); }
   std::span<const float> row(size_t index) const;
+  // The row after the head.
+  std::vector<float> Input(size_t index) const;
+
+  // Needs logits in f32. Pads the rows as a head needs, so it comes after the first Add.
+  void SetHead(std::vector<float> head_bias, float head_scale, float head_cap);
 
   InputKind kind = InputKind::kProbs;
   DType dtype = DType::kF32;
@@ -35,7 +41,13 @@ struct Batch {
   std::vector<RowParams> params;
   std::vector<TokenEdit> edits;
   std::vector<uint32_t> masks;
+  std::vector<float> bias;
+  float scale = 1;
+  float cap = 0;
 };
+
+// For the message of a failure.
+std::string Describe(const Batch& batch, size_t row);
 
 struct Outputs {
   std::vector<int32_t> tokens() const;
@@ -44,9 +56,15 @@ struct Outputs {
   std::span<const TokenLogprob> top_of(size_t row) const {
     return std::span(top).subspan(row * kMaxTopLogprobs, kMaxTopLogprobs);
   }
+  // The row's list, and one place after it that must stay unwritten.
+  std::span<const TokenLogprob> list_of(size_t row) const {
+    return std::span(lists).subspan(list_starts[row], list_starts[row + 1] - list_starts[row]);
+  }
 
   std::vector<RowResult> results;
   std::vector<TokenLogprob> top;
+  std::vector<TokenLogprob> lists;
+  std::vector<int32_t> list_starts;
 };
 
 // What outputs hold until a launch writes them.

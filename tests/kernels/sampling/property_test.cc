@@ -164,7 +164,10 @@ TEST_P(SamplingProperties, ARowIsTheSameAloneAndInAnyCompany) {
   Random random(3);
   for (const InputKind kind : kKinds) {
     Batch batch = {.kind = kind};
-    for (int row = 0; row < 40; ++row) AddRandomRow(batch, 50257, random);
+    for (int row = 0; row < 60; ++row) {
+      AddRandomRow(batch, 50257, random);
+      if (row % 2 == 0) GiveRandomTask(batch, random);
+    }
     const Outputs together = Sample(batch);
     for (size_t row = 0; row < batch.params.size(); ++row) {
       Batch single = {.kind = kind, .edits = batch.edits, .masks = batch.masks};

@@ -1,5 +1,6 @@
 #include "tests/kernels/sampling/random_rows.h"
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
@@ -98,6 +99,28 @@ void AddRandomRow(Batch& batch, int32_t vocabulary, Random& random) {
     for (int32_t& token : allowed) token = random() % vocabulary;
     batch.Allow(allowed);
   }
+}
+
+void GiveRandomTask(Batch& batch, Random& random) {
+  RowParams& params = batch.params.back();
+  params.task = OneOf(random, {RowTask::kDraw, RowTask::kDraw, RowTask::kScore, RowTask::kScore,
+                               batch.kind == InputKind::kLogits ? RowTask::kTop : RowTask::kDraw});
+  const std::span<const float> row = batch.row(batch.params.size() - 1);
+  params.token =
+      random() % 2 == 0 ? random() % row.size() : std::ranges::max_element(row) - row.begin();
+  params.mode = OneOf(random, {LogprobsMode::kRaw, LogprobsMode::kProcessed});
+  if (params.task == RowTask::kTop || random() % 3 == 0) {
+    params.list_size = OneOf(random, {0, 1, 10, 128, 129, 300, 1000, kMaxListSize});
+  }
+  if (params.task == RowTask::kTop) params.list_size = std::max(params.list_size, 1);
+}
+
+void GiveRandomHead(Batch& batch, Random& random) {
+  std::vector<float> bias;
+  if (random() % 3 != 0)
+    bias = MakeRow(Pattern::kFlat, InputKind::kLogits, batch.vocabulary, random);
+  batch.SetHead(std::move(bias), OneOf(random, {1.0F, 0.0625F, 3.1F}),
+                OneOf(random, {0.0F, 2.0F, 30.0F}));
 }
 
 }  // namespace warpline::kernels

@@ -32,6 +32,12 @@ std::vector<float> MakeRow(Pattern pattern, InputKind kind, int32_t vocabulary, 
 // Adds a row of any pattern with any options. Now and then it is a bad one.
 void AddRandomRow(Batch& batch, int32_t vocabulary, Random& random);
 
+// Gives the last row any task, and has it ask for any reports.
+void GiveRandomTask(Batch& batch, Random& random);
+
+// Gives a batch of f32 logits some of a bias, a scale and a cap.
+void GiveRandomHead(Batch& batch, Random& random);
+
 }  // namespace warpline::kernels
 
 #endif  // WARPLINE_TESTS_KERNELS_SAMPLING_RANDOM_ROWS_H_

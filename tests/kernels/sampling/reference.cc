@@ -45,9 +45,24 @@ uint64_t SplitMix(uint64_t z) {
   return z ^ (z >> 31);
 }
 
+float ScaledLogit(float x, float max, float temperature) {
+  if (temperature == 0) temperature = 1;
+  const float boost = temperature < std::ldexp(1.0F, -64) ? std::ldexp(1.0F, 64) : 1;
+  const float scale = std::numbers::log2e_v<float> / (temperature * boost);
+  const float t = std::max((x - max) * boost * scale, -64.0F);
+  const float n = std::nearbyint(t);
+  float power = 0;
+  for (const float c : {0.0013264731F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F}) {
+    power = power * (t - n) + c;
+  }
+  return std::ldexp(power, static_cast<int>(n) + 40);
+}
+
+}  // namespace
+
 std::vector<float> Edited(const Batch& batch, size_t index) {
   const RowParams& params = batch.params[index];
-  std::vector<float> values(batch.row(index).begin(), batch.row(index).end());
+  std::vector<float> values = batch.Input(index);
   for (size_t token = 0; params.first_mask_word >= 0 && token < values.size(); ++token) {
     const uint32_t word = batch.masks[params.first_mask_word + token / 32];
     if ((word & (1U << token % 32)) == 0) values[token] = -INFINITY;
@@ -68,21 +83,6 @@ std::vector<float> Edited(const Batch& batch, size_t index) {
   return values;
 }
 
-float ScaledLogit(float x, float max, float temperature) {
-  if (temperature == 0) temperature = 1;
-  const float boost = temperature < std::ldexp(1.0F, -64) ? std::ldexp(1.0F, 64) : 1;
-  const float scale = std::numbers::log2e_v<float> / (temperature * boost);
-  const float t = std::max((x - max) * boost * scale, -64.0F);
-  const float n = std::nearbyint(t);
-  float power = 0;
-  for (const float c : {0.0013264731F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F}) {
-    power = power * (t - n) + c;
-  }
-  return std::ldexp(power, static_cast<int>(n) + 40);
-}
-
-}  // namespace
-
 std::vector<int32_t> Ranked(std::span<const float> values) {
   std::vector<int32_t> ids(values.size());
   std::iota(ids.begin(), ids.end(), 0);
@@ -93,7 +93,8 @@ std::vector<int32_t> Ranked(std::span<const float> values) {
 ReferenceRow::ReferenceRow(const Batch& batch, size_t index) : top_p_(batch.params[index].top_p) {
   const RowParams& params = batch.params[index];
   const bool logits = batch.kind == InputKind::kLogits;
-  const auto any = [&](auto test) { return std::ranges::any_of(batch.row(index), test); };
+  const std::vector<float> input = batch.Input(index);
+  const auto any = [&](auto test) { return std::ranges::any_of(input, test); };
   status_ = any([](float x) { return std::isnan(x); })       ? RowStatus::kNan
             : any([](float x) { return x == INFINITY; })     ? RowStatus::kInfinite
             : any([&](float x) { return !logits && x < 0; }) ? RowStatus::kNegative
@@ -147,6 +148,21 @@ std::vector<int32_t> ReferenceRow::Kept() const {
   for (size_t token = 0; token < weights_.size(); ++token) {
     if (weights_[token] > 0) kept.push_back(token);
   }
+  return kept;
+}
+
+std::vector<int32_t> ReferenceRow::KeptSet() const {
+  std::vector<int32_t> kept = Kept();
+  std::ranges::sort(kept, {}, [&](int32_t token) { return ranks_[token]; });
+  if (top_p_ >= 1) return kept;
+  const Wide limit =
+      static_cast<Wide>(std::ldexp(top_p_, 64)) * std::reduce(weights_.begin(), weights_.end());
+  size_t count = 0;
+  uint64_t before = 0;
+  do {
+    before += weights_[kept[count++]];
+  } while (count < kept.size() && Wide{before} << 64 < limit);
+  kept.resize(count);
   return kept;
 }
 

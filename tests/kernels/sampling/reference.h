@@ -22,6 +22,9 @@ class ReferenceRow {
   // The tokens of non-zero weight that pass min-p and top-k, by id.
   std::vector<int32_t> Kept() const;
 
+  // Those of them that pass top-p too, best first.
+  std::vector<int32_t> KeptSet() const;
+
   // The lowest first word that draws this kept token. One less draws the kept token before it.
   uint64_t LowestWordFor(int32_t token) const;
 
@@ -31,6 +34,9 @@ class ReferenceRow {
   std::vector<uint64_t> weights_;
   std::vector<int32_t> ranks_;
 };
+
+// A row after the head, the mask and the edits.
+std::vector<float> Edited(const Batch& batch, size_t index);
 
 // The ids in order of rank.
 std::vector<int32_t> Ranked(std::span<const float> values);

@@ -66,13 +66,22 @@ TEST(SamplingScale, OffsetsPassTwoToThe31OnCpu) {
 void ExpectSameBits(const Batch& batch, const Outputs& actual, const Outputs& expected) {
   for (size_t row = 0; row < expected.results.size(); ++row) {
     ASSERT_EQ(actual.bits_of(row), expected.bits_of(row))
-        << "row " << row << ", k " << batch.params[row].top_k;
+        << "row " << row << ": " << Describe(batch, row);
   }
 }
 
 Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
   Random random(vocabulary);
-  for (int row = 0; row < rows; ++row) AddRandomRow(batch, vocabulary, random);
+  for (int row = 0; row < rows; ++row) {
+    AddRandomRow(batch, vocabulary, random);
+    if (row % 3 != 0) GiveRandomTask(batch, random);
+  }
+  return batch;
+}
+
+Batch WithHead(Batch batch) {
+  Random random(1);
+  batch.SetHead(MakeRow(Pattern::kFlat, batch.kind, batch.vocabulary, random), 0.7, 20);
   return batch;
 }
 
@@ -80,6 +89,7 @@ TEST(SamplingScale, EveryInstructionSetGivesTheSameBits) {
   for (const Batch& batch :
        {RandomBatch({}, 3001, 200), RandomBatch({InputKind::kLogits}, 3001, 200),
         RandomBatch({InputKind::kProbs, DType::kF16}, 3001, 200),
+        WithHead(RandomBatch({InputKind::kLogits}, 3001, 50)),
         RandomBatch({InputKind::kLogits, DType::kBF16}, 3001, 200)}) {
     const Outputs best = Sample(Backend::kCpu, batch);
     for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
@@ -93,22 +103,37 @@ TEST(SamplingScale, EveryInstructionSetGivesTheSameBits) {
 
 #ifdef WARPLINE_CUDA
 
-void ExpectPlansToMatchTheCpu(Batch batch, const std::vector<sampling::Plan>& plans) {
-  ExpectSameBits(batch, Sample(Backend::kCuda, batch), Sample(Backend::kCpu, batch));
-  // The kernels below leave masks and edits to their caller.
-  for (RowParams& params : batch.params) {
-    params.edit_count = 0;
-    params.first_mask_word = -1;
-  }
+void ExpectPlansToMatch(const Batch& batch, const std::vector<sampling::Plan>& plans) {
   const Outputs cpu = Sample(Backend::kCpu, batch);
+  ExpectSameBits(batch, Sample(Backend::kCuda, batch), cpu);
   for (const sampling::Plan& plan : plans) {
     SCOPED_TRACE(::testing::Message() << plan.blocks_per_row << " blocks, " << plan.candidates);
     const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
-      absl::Status status = sampling::LaunchDraw(args, plan, stream);
-      status.Update(sampling::LaunchLogprobs(args, plan, stream));
-      return status;
+      return sampling::LaunchRows(args, plan, stream);
     });
     ExpectSameBits(batch, gpu, cpu);
+  }
+}
+
+// A launch has one of four kernels, by whether any row is edited and whether any has reports.
+void ExpectEveryKernelToMatch(const Batch& whole, const std::vector<sampling::Plan>& plans) {
+  for (const bool edits : {true, false}) {
+    if (edits && whole.kind == InputKind::kProbs) continue;
+    for (const bool reports : {true, false}) {
+      SCOPED_TRACE(::testing::Message() << "edits " << edits << ", reports " << reports);
+      Batch batch = whole;
+      for (RowParams& params : batch.params) {
+        if (!edits) {
+          params.edit_count = 0;
+          params.first_mask_word = -1;
+        }
+        if (!reports) {
+          params.task = RowTask::kDraw;
+          params.top_logprobs = params.list_size = -1;
+        }
+      }
+      ExpectPlansToMatch(batch, plans);
+    }
   }
 }
 
@@ -128,7 +153,29 @@ TEST(SamplingScale, EveryPathMatchesTheCpu) {
   batch.Edit({{7, 2, 1, 1}, {5002, -INFINITY}});
   batch.Allow({1, 7, 900, 5002});
   batch.Add(std::vector<float>(5003, NAN), {});
-  ExpectPlansToMatchTheCpu(batch, {{2, 512}, {4, 4096}});
+  ExpectEveryKernelToMatch(batch, {{2, 512}, {4, 4096}});
+}
+
+TEST(SamplingScale, EveryPathOfReportsMatchesTheCpu) {
+  WARPLINE_NEEDS_GPU();
+  Random random(5);
+  Batch batch = {.kind = InputKind::kLogits};
+  const auto add = [&](Pattern pattern, const RowParams& params) {
+    batch.Add(MakeRow(pattern, batch.kind, 2503, random), params);
+  };
+  constexpr LogprobsMode kProcessed = LogprobsMode::kProcessed;
+  // A kept set among candidates, with raw log-probabilities from a second launch.
+  add(Pattern::kFlat, {.top_k = 20, .top_p = 0.5, .top_logprobs = 2, .list_size = 30});
+  batch.Edit({{7, 2, 1, 1}, {2502, 3}});
+  // A nucleus of the whole row, which ends among ties.
+  add(Pattern::kFewLevels,
+      {.top_p = 0.3, .task = RowTask::kScore, .mode = kProcessed, .list_size = 5});
+  add(Pattern::kFlat, {.task = RowTask::kScore, .token = 2502});
+  add(Pattern::kFlat, {.task = RowTask::kTop, .list_size = 140});
+  add(Pattern::kFlat, {.task = RowTask::kTop, .list_size = 3});
+  batch.Allow({});
+  batch.SetHead(std::vector<float>(2503, 0.5), 0.7, 20);
+  ExpectPlansToMatch(batch, {{1, 512}, {2, 512}});
 }
 
 TEST(SamplingScale, EveryPlanMatchesTheCpu) {
@@ -137,15 +184,18 @@ TEST(SamplingScale, EveryPlanMatchesTheCpu) {
   const int most_blocks = sampling::PrepareKernels().value();
   RecordProperty("most_blocks", most_blocks);
   for (int32_t blocks = 1; blocks <= most_blocks; blocks *= 2) {
-    plans.insert(plans.end(), {{blocks, 512}, {blocks, sampling::kMaxCandidates}});
+    plans.insert(plans.end(), {{blocks, kMaxListSize + 4}, {blocks, sampling::kMaxCandidates}});
   }
-  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 600), plans);
-  ExpectPlansToMatchTheCpu(RandomBatch({}, 50257, 400), plans);
-  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits}, 128256, 150), plans);
-  ExpectPlansToMatchTheCpu(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 80), plans);
+  ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits, DType::kBF16}, 16387, 600), plans);
+  ExpectEveryKernelToMatch(RandomBatch({}, 50257, 400), plans);
+  ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits}, 128256, 150), plans);
+  ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits, DType::kF16}, 151935, 80), plans);
+  ExpectEveryKernelToMatch(WithHead(RandomBatch({InputKind::kLogits}, 50257, 200)), plans);
   // The largest share of a row that one block takes, and the largest row on a portable cluster.
-  ExpectPlansToMatchTheCpu(RandomBatch({}, 163839, 20), {{1, sampling::kMaxCandidates}});
-  ExpectPlansToMatchTheCpu(RandomBatch({}, kMaxVocabulary, 12), {{8, sampling::kMaxCandidates}});
+  ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits}, 163839, 30),
+                           {{1, sampling::kMaxCandidates}});
+  ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits}, kMaxVocabulary, 20),
+                           {{8, sampling::kMaxCandidates}});
 }
 
 TEST(SamplingScale, OffsetsPassTwoToThe31OnCuda) {
