@@ -208,11 +208,13 @@ def test_a_launch_that_hangs_for_a_lone_caller_holds_up_nothing_else(start_fault
 
 
 @pytest.mark.parametrize(("kernel", "words"), [("gemm", "GEMM with M="), ("sample", "gives token")])
+@pytest.mark.heavy
 def test_a_device_with_wrong_values_is_refused(start_faulty, kernel, words):
     with pytest.raises(StartError, match=f"device 0 failed its self-check: .*{words}"):
         start_faulty(env={"WARPLINE_FAULT": kernel})
 
 
+@pytest.mark.heavy
 def test_a_sound_device_passes_the_self_check(start_faulty):
     assert_recovered(start_faulty(env={"WARPLINE_FAULT": "none"}))
 

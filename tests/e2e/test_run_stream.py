@@ -79,6 +79,7 @@ def test_a_request_larger_than_the_window_can_be_cancelled(faulty):
     assert blocker.result().tokens == [0] and not stream.close()
 
 
+@pytest.mark.heavy
 def test_an_upload_has_not_stalled_while_the_server_is_not_reading(start_faulty):
     server = start_faulty("--stall-timeout", "0.5")
     stream = Stream(connect(server))

@@ -148,6 +148,7 @@ def test_held_weights_outlast_a_delete_until_every_hold_is_gone(start_server):
     assert_recovered(server)
 
 
+@pytest.mark.heavy
 def test_thousands_of_uploads_can_be_open_on_a_stream_and_the_fullest_list_fits_a_stub(
     start_server,
 ):

@@ -13,7 +13,8 @@ namespace warpline::server {
 namespace {
 
 // Long enough for a large message to show itself by filling its flow-control window.
-constexpr std::chrono::milliseconds kGatePatience(10);
+constexpr std::chrono::milliseconds kFirstLookAfter(10);
+constexpr std::chrono::milliseconds kLongestBetweenLooks(200);
 // A transfer shares its connection's count of bytes with other calls. While it waits, the count may
 // grow by this many times its own size.
 constexpr int64_t kTransfersAtOnce = 64;
@@ -164,13 +165,19 @@ void GrpcCall::EnterGate() {
     *granted = true;
     if (const auto alive = weak.lock()) Post([this] { Read(); });
   });
-  if (*granted) return;
-  gate_timer_.Set(&around_.queue, std::chrono::system_clock::now() + kGatePatience,
+  if (!*granted) WaitAtGate();
+}
+
+// The other calls of a burst may not have been counted yet, so it looks again, less and less often.
+void GrpcCall::WaitAtGate() {
+  gate_patience_ = std::clamp(2 * gate_patience_, kFirstLookAfter, kLongestBetweenLooks);
+  gate_timer_.Set(&around_.queue, std::chrono::system_clock::now() + gate_patience_,
                   Then(&GrpcCall::OfferAsSmall));
 }
 
 void GrpcCall::OfferAsSmall(bool /*ok*/) {
-  if (traffic_->OnlySmallCallsSince(mark_at_arrival_)) around_.gate.NoteSmall(ticket_);
+  if (input_over_ || reading_since_) return;
+  traffic_->OnlySmallCallsSince(mark_at_arrival_) ? around_.gate.NoteSmall(ticket_) : WaitAtGate();
 }
 
 void GrpcCall::Read() {
@@ -230,6 +237,8 @@ void GrpcCall::OnDone(bool /*ok*/) {
   Finish(absl::CancelledError());
   output_over_ = true;
   outbox_.clear();
+  if (ticket_.place.held())
+    traffic_->NoteMessage();  // What came of it says nothing of later calls.
   ticket_ = {};
   if (handler_ != nullptr) handler_->OnClosed(context_.IsCancelled());
 }

@@ -76,6 +76,7 @@ class GrpcCall : public Call {
 
   void ReadIfWanted();
   void EnterGate();
+  void WaitAtGate();
   void OfferAsSmall(bool ok);
   void Read();
   void WriteIfWanted();
@@ -108,6 +109,7 @@ class GrpcCall : public Call {
 
   grpc::ByteBuffer incoming_;
   ReceiveGate::Ticket ticket_;
+  std::chrono::milliseconds gate_patience_{0};
   std::optional<Clock::time_point> reading_since_;  // Or since the read last made progress.
   ProgressMeter read_progress_;
   bool input_over_ = false;
