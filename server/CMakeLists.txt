@@ -25,8 +25,8 @@ warpline_library(store
 
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cc)
 warpline_library(ops SOURCES ${operations}
-  PUBLIC warpline_store warpline_codec warpline_proto warpline_sampling_options
-  PRIVATE warpline_gemm_cpu warpline_tensor_file)
+  PUBLIC warpline_store warpline_codec warpline_proto warpline_sampling_options warpline_checkpoint
+  PRIVATE warpline_backend warpline_gemm_cpu warpline_tensor_file)
 
 warpline_library(observe
   SOURCES observe/admin_server.cc observe/log.cc observe/metrics.cc

@@ -31,7 +31,7 @@ struct Config {
   int rpc_threads = 0;
   bool no_merge = false;
   bool no_cublas = false;
-  std::map<std::string, std::string> preload;  // Name to FILE[:TENSOR].
+  std::map<std::string, std::string> preload;  // Name to PATH[:TENSOR].
 
   Limits limits;
   Seconds lane_timeout{60};

@@ -17,7 +17,7 @@ constexpr char kExamples[] = R"(Sizes take KiB, MiB or GiB. docs/operations.md h
 
 Examples:
   warpline-server
-  warpline-server --preload head=model.safetensors:lm_head.weight --admin-listen 127.0.0.1:9090
+  warpline-server --preload head=models/Qwen3-8B --admin-listen 127.0.0.1:9090
   warpline-server --listen 0.0.0.0:50051 --tls-cert tls.crt --tls-key tls.key --tls-client-ca ca.crt)";
 
 void AddPreloads(const std::vector<std::string>& specs, Config& config) {
@@ -26,7 +26,7 @@ void AddPreloads(const std::vector<std::string>& specs, Config& config) {
     const auto& [name, file] = parts;
     if (file.empty()) {
       throw CLI::ValidationError("--preload",
-                                 spec + " is not NAME=FILE[:TENSOR], such as head=head.npy");
+                                 spec + " is not NAME=PATH[:TENSOR], such as head=head.npy");
     }
     if (const absl::Status status = CheckName("--preload", name); !status.ok()) {
       throw CLI::ValidationError(std::string(status.message()));
@@ -120,8 +120,9 @@ void AddComputeFlags(CLI::App& app, Config& config) {
       ->delimiter(',');
   app.add_option_function<std::vector<std::string>>(
          "--preload", [&config](const auto& specs) { AddPreloads(specs, config); },
-         "Load named weights from a .npy or .safetensors file; may repeat")
-      ->type_name("NAME=FILE[:TENSOR]");
+         "Load named weights from a Hugging Face folder, or a .npy or .safetensors file; may "
+         "repeat")
+      ->type_name("NAME=PATH[:TENSOR]");
   AddIntegers(app, "--lanes", config.lanes, 1, 64, "Launches under way on each device");
   AddIntegers(app, "--rpc-threads", config.rpc_threads, 0, 256,
               "Threads for gRPC; 0 is one for each core, 2 to 16");

@@ -9,10 +9,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "server/backend/self_check.h"
 #include "server/base/random.h"
 #include "server/observe/admin_server.h"
 #include "server/ops/preload.h"
+#include "server/ops/table.h"
 #include "server/rpc/transport/listener.h"
 #include "tensor/status_macros.h"
 
@@ -67,8 +67,12 @@ absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
     }
     if (hardware.reference == nullptr) continue;
     WARPLINE_ASSIGN_OR_RETURN(const auto reference, hardware.reference->CreateStream(0));
-    WARPLINE_RETURN_IF_ERROR(Annotate(absl::StrCat("device ", device, " failed its self-check"),
-                                      CheckKernels(*streams[device].front(), *reference)));
+    for (const Operation& operation : Operations()) {
+      if (operation.self_check == nullptr) continue;
+      WARPLINE_RETURN_IF_ERROR(
+          Annotate(absl::StrCat("device ", device, " failed its self-check"),
+                   operation.self_check(*streams[device].front(), *reference)));
+    }
   }
   return streams;
 }
@@ -106,7 +110,7 @@ class Server {
                 {"backend", backend_->name()},
                 {"device", backend_->devices().front().name},
                 {"devices", std::ssize(backend_->devices())},
-{"max_connection_age_s", static_cast<int64_t>(config_.connection_age().count())}});
+                {"max_connection_age_s", static_cast<int64_t>(config_.connection_age().count())}});
     std::printf("listening on %s\n", listener_->address().c_str());
     std::fflush(stdout);
     return absl::OkStatus();
@@ -149,11 +153,18 @@ class Server {
   // The part of starting that can take minutes. There is nothing to drain yet.
   absl::Status Load(const OpenHardware& open_hardware) {
     const std::jthread watcher = ExitOn(StopSignals());
+    // A mistake in the last file should not wait for the first to load.
+    std::map<std::string, HeadFiles> heads;
+    for (const auto& [name, path] : config_.preload) {
+      absl::StatusOr<HeadFiles> head = OpenPreload(path);
+      WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, head.status()));
+      heads[name] = *std::move(head);
+    }
     WARPLINE_ASSIGN_OR_RETURN(Hardware hardware, open_hardware(config_, log_));
     WARPLINE_RETURN_IF_ERROR(StartEngine(std::move(hardware)));
-    for (const auto& [name, file] : config_.preload) {
-      log_.Write(Log::Level::kInfo, "preloading", {{"name", name}, {"file", file}});
-      const absl::StatusOr<StoredWeights> stored = Preload(name, file, *store_, *engine_);
+    for (const auto& [name, head] : heads) {
+      log_.Write(Log::Level::kInfo, "preloading", {{"name", name}, {"file", head.matrix->spec()}});
+      const absl::StatusOr<StoredWeights> stored = Preload(name, head, *store_, *engine_);
       WARPLINE_RETURN_IF_ERROR(Annotate("--preload " + name, stored.status()));
       log_.Write(Log::Level::kInfo, "preloaded", {{"name", name}, {"id", stored->weights->id}});
     }
@@ -194,7 +205,9 @@ class Server {
     admin_ = AdminServer::Start(
         address.socket, {{"/healthz", [=, this] { return probe(!failed_); }},
                          {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
-                         {"/metrics", [this] { return Page{true, metrics_->Render(Gauges())}; }}});
+                         {"/metrics", [this] {
+                            return Page{true, metrics_->Render(Gauges(), store_->IdsByName())};
+                          }}});
     if (admin_ == nullptr) {
       return absl::UnavailableError(absl::StrCat("--admin-listen: cannot listen on ",
                                                  address.Text(), "; is it already in use?"));

@@ -53,6 +53,11 @@ Options::Tokens TokensOf(Options::Tokens list) { return list; }
 Options::Tokens TokensOf(const Options::Bias& list) { return list.tokens; }
 Options::Tokens TokensOf(const Options::Allowed& list) { return list.tokens; }
 
+absl::Status CheckRange(const char* name, std::optional<int32_t> value, int32_t low, int32_t high) {
+  if (!value || (*value >= low && *value <= high)) return absl::OkStatus();
+  return Invalid(name, ": ", *value, " is out of range; expected ", low, " to ", high);
+}
+
 class Checker {
  public:
   Checker(const Options& options, const RowsShape& shape) : options_(options), shape_(shape) {}
@@ -125,6 +130,19 @@ class Checker {
     return absl::OkStatus();
   }
 
+  absl::Status GivenTokens() const {
+    if (std::ssize(options_.tokens) != shape_.rows) {
+      return Invalid("tokens: has ", options_.tokens.size(),
+                     " values; expected one for each of the ", shape_.rows, " rows");
+    }
+    for (int64_t row = 0; row < shape_.rows; ++row) {
+      if (options_.tokens[row] < shape_.vocabulary) continue;
+      return Invalid("tokens: token ", options_.tokens[row], " for row ", options_.first_row + row,
+                     " is outside the vocabulary; expected 0 to ", shape_.vocabulary - 1);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status AllowedSet() const {
     for (size_t i = 0; i < options_.allowed_ids.size(); ++i) {
       if (!options_.allowed_ids[i].all || options_.allowed_ids[i].tokens.empty()) continue;
@@ -144,8 +162,8 @@ class Checker {
     return Invalid(
         "allowed_tokens: shape is [", rows, ", ", words, "]; expected [", shape_.rows, " or 1, ",
         needed, "] for a vocabulary of ", shape_.vocabulary, " at 32 tokens a word",
-        words < needed ? ". A head often has padding beyond its tokenizer's tokens: extend the "
-                         "mask with zeros to the whole vocabulary, or use allowed_ids"
+        words < needed ? ". Heads are often padded beyond their tokenizer's tokens: extend the "
+                         "mask with zeros to cover that padding, or use allowed_ids"
                        : "");
   }
 
@@ -221,9 +239,11 @@ absl::StatusOr<int64_t> CheckOptions(const Options& options, const RowsShape& sh
   WARPLINE_RETURN_IF_ERROR(check.Tokens("allowed_ids", options.allowed_ids, bytes));
   WARPLINE_RETURN_IF_ERROR(check.BiasValues());
   WARPLINE_RETURN_IF_ERROR(check.AllowedSet());
-  if (options.logprobs && (*options.logprobs < 0 || *options.logprobs > kMaxTopLogprobs)) {
-    return Invalid("logprobs: ", *options.logprobs, " is out of range; expected 0 to ",
-                   kMaxTopLogprobs);
+  WARPLINE_RETURN_IF_ERROR(CheckRange("logprobs", options.logprobs, 0, kMaxTopLogprobs));
+  WARPLINE_RETURN_IF_ERROR(CheckRange("kept", options.kept, 0, kMaxListSize));
+  if (options.task == RowTask::kScore) WARPLINE_RETURN_IF_ERROR(check.GivenTokens());
+  if (options.task == RowTask::kTop) {
+    WARPLINE_RETURN_IF_ERROR(CheckRange("n", options.n, 1, kMaxListSize));
   }
   return bytes;
 }
@@ -238,7 +258,11 @@ RowOptions::RowOptions(const Options& options, const RowsShape& shape)
     if (!options.step.empty()) params.step = ForRow(options.step, row);
     const int64_t k = options.top_k.empty() ? 0 : ForRow(options.top_k, row);
     if (k > 0 && k < shape.vocabulary) params.top_k = static_cast<int32_t>(k);
-    if (options.logprobs) params.top_logprobs = *options.logprobs;
+    params.task = options.task;
+    if (options.task == RowTask::kScore) params.token = std::max<int64_t>(options.tokens[row], 0);
+    params.top_logprobs = options.logprobs.value_or(-1);
+    params.mode = options.logprobs_mode;
+    params.list_size = options.task == RowTask::kTop ? options.n : options.kept.value_or(-1);
     for (const FloatOption& option : kFloatOptions) {
       const absl::Span<const float> values = options.*option.values;
       // Adding zero turns -0 into 0, for kernels that compare bits.

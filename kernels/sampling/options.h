@@ -32,6 +32,12 @@ struct SamplingOptions {
     int64_t words = 0;
   };
 
+  RowTask task = RowTask::kDraw;
+  // For kScore, exactly one for each row. For padding, the kernel scores token 0.
+  absl::Span<const int64_t> tokens;
+  // For kTop, the length of each list.
+  int32_t n = 0;
+
   absl::Span<const int64_t> top_k;
   absl::Span<const float> top_p;
   absl::Span<const float> min_p;
@@ -52,6 +58,11 @@ struct SamplingOptions {
   absl::Span<const float> presence_penalty;
 
   std::optional<int32_t> logprobs;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  std::optional<int32_t> kept;
+
+  // The places that each row fills in SampleArgs::lists.
+  int32_t list_places() const { return task == RowTask::kTop ? n : kept.value_or(0); }
 };
 
 // The rows that options apply to.
@@ -73,7 +84,7 @@ class RowOptions {
   // `options` has passed CheckOptions. Without a seed of either kind, the seed is 0.
   RowOptions(const SamplingOptions& options, const RowsShape& shape);
 
-  // Without the offsets of edits and mask, which depend on the launch.
+  // Without the offsets of edits, mask and list, which depend on the launch.
   const RowParams& params(int64_t row) const { return params_[row]; }
 
   // No row has more.

@@ -264,11 +264,4 @@ absl::Status CheckTop(Stream& stream, Stream& reference) {
                     {.task = RowTask::kTop, .list_size = 1}});
 }
 
-absl::Status CheckKernels(Stream& stream, Stream& reference) {
-  for (const auto check : {CheckGemm, CheckSample, CheckScore, CheckTop}) {
-    WARPLINE_RETURN_IF_ERROR(check(stream, reference));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace warpline::server

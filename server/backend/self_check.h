@@ -14,9 +14,6 @@ absl::Status CheckSample(Stream& stream, Stream& reference);
 absl::Status CheckScore(Stream& stream, Stream& reference);
 absl::Status CheckTop(Stream& stream, Stream& reference);
 
-// All of the above.
-absl::Status CheckKernels(Stream& stream, Stream& reference);
-
 }  // namespace warpline::server
 
 #endif  // WARPLINE_SERVER_BACKEND_SELF_CHECK_H_

@@ -7,8 +7,13 @@ namespace {
 
 int64_t RowsThatFit(const RowCost& row, const RowCost& room) {
   const auto fit = [](int64_t each, int64_t all) { return each == 0 ? INT64_MAX : all / each; };
+  // Scratch holds a GEMM's sums, and a GEMM's time rises in steps of this many rows.
+  constexpr int64_t kTileRows = 128;
+  int64_t in_scratch = fit(row.scratch, room.scratch);
+  if (room.scratch == Buffers::kScratchBytes && in_scratch > kTileRows)
+    in_scratch -= in_scratch % kTileRows;
   return std::max<int64_t>(0, std::min({fit(row.input, room.input), fit(row.output, room.output),
-                                        fit(row.scratch, room.scratch), fit(row.work, room.work)}));
+                                        in_scratch, fit(row.work, room.work)}));
 }
 
 }  // namespace

@@ -79,12 +79,20 @@ void Metrics::CountLaunch(int device, int64_t rows) {
   series_->launch_rows[device]->Observe(static_cast<double>(rows));
 }
 
-std::string Metrics::Render(const std::vector<Gauge>& gauges) const {
+std::string Metrics::Render(const std::vector<Gauge>& gauges,
+                            const std::map<std::string, std::string>& ids_by_name) const {
   std::vector<prometheus::MetricFamily> families = series_->registry.Collect();
   for (const Gauge& gauge : gauges) {
     prometheus::ClientMetric metric;
     metric.gauge.value = static_cast<double>(gauge.value);
     families.push_back({gauge.name, gauge.help, prometheus::MetricType::Gauge, {metric}});
+  }
+  families.push_back({"warpline_weights_name", "1 for each name, with the id that it has now.",
+                      prometheus::MetricType::Gauge});
+  for (const auto& [name, id] : ids_by_name) {
+    prometheus::ClientMetric& metric = families.back().metric.emplace_back();
+    metric.label = {{"name", name}, {"id", id}};
+    metric.gauge.value = 1;
   }
   return prometheus::TextSerializer().Serialize(families);
 }

@@ -1,6 +1,7 @@
 #ifndef WARPLINE_SERVER_OBSERVE_METRICS_H_
 #define WARPLINE_SERVER_OBSERVE_METRICS_H_
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -34,8 +35,9 @@ class Metrics {
   void TimeRequest(std::string_view operation, const Timing& timing, Clock::duration total);
   void CountLaunch(int device, int64_t rows);
 
-  // The text format.
-  std::string Render(const std::vector<Gauge>& gauges) const;
+  // The text format. The store limits how many names there are, and what is in them.
+  std::string Render(const std::vector<Gauge>& gauges,
+                     const std::map<std::string, std::string>& ids_by_name) const;
 
  private:
   struct Series;

@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "kernels/gemm/round.h"
+#include "server/backend/self_check.h"
 #include "server/ops/operand.h"
 #include "server/ops/operation.h"
+#include "server/ops/product.h"
 #include "server/ops/upload.h"
 #include "tensor/status_macros.h"
 
@@ -24,15 +26,18 @@ absl::Cord CopyToCord(const std::byte* bytes, size_t size) {
 class GemmJob : public Job {
  public:
   GemmJob(Operand a, std::shared_ptr<const Weights> b, const Matrix& c, bool refuse_overflow,
-          std::function<void(Reply)> emit)
+          const OpContext& context)
       : Job({"gemm", b.get(), {static_cast<int64_t>(c.dtype)}}, a.rows,
-            {.input = b->row_bytes(), .output = c.row_bytes(), .work = c.columns * b->columns},
-            PriorityOf(a, b.get())),
+            {.input = b->row_bytes(),
+             .output = c.row_bytes(),
+             .scratch = b->is_plain() ? 0 : SumsRowBytes(*b),
+             .work = c.columns * b->columns},
+            context.PriorityOf(a.first_row, b.get())),
         a_(std::move(a)),
         b_(std::move(b)),
         c_(c),
         refuse_overflow_(refuse_overflow),
-        emit_(std::move(emit)),
+        emit_(context.emit),
         last_(Range(0, 0, absl::Cord())) {}
 
   std::vector<Command> Stage(Batch& batch, const Buffers& buffers) override {
@@ -43,21 +48,12 @@ class GemmJob : public Job {
       piece.status.Update(b.CheckNotRoundedAway("b"));
     }
     if (b.rows == 0) return {};
-    const int64_t capacity = std::min(Buffers::kInputBytes / std::max<int64_t>(b.row_bytes(), 1),
-                                      Buffers::kOutputBytes / c_.row_bytes());
-    return {Copy{buffers.input.host, buffers.input.device, batch.rows * b.row_bytes()},
-            kernels::GemmArgs{.operand = b.dtype,
-                              .result = c_.dtype,
-                              .a = buffers.input.device,
-                              .b = b.data(batch.device),
-                              .c = buffers.output.device,
-                              .m = batch.rows,
-                              .n = b.rows,
-                              .k = b.columns,
-                              .c_stride = b.rows,
-                              .row_capacity = capacity,
-                              .one_off = b.one_off},
-            Copy{buffers.output.device, buffers.output.host, batch.rows * c_.row_bytes()}};
+    std::vector<Command> commands = {
+        Copy{buffers.input.host, buffers.input.device, batch.rows * b.row_bytes()}};
+    AddKernels(batch, buffers, commands);
+    commands.emplace_back(
+        Copy{buffers.output.device, buffers.output.host, batch.rows * c_.row_bytes()});
+    return commands;
   }
 
   void Collect(Batch& batch, const Buffers& buffers) override {
@@ -76,6 +72,26 @@ class GemmJob : public Job {
 
  private:
   static GemmJob& Of(const Piece& piece) { return static_cast<GemmJob&>(*piece.job); }
+
+  void AddKernels(const Batch& batch, const Buffers& buffers,
+                  std::vector<Command>& commands) const {
+    if (b_->is_plain()) {
+      commands.emplace_back(
+          Product(*b_, batch, buffers,
+                  {c_.dtype, buffers.output.device, c_.row_bytes(), Buffers::kOutputBytes}));
+      return;
+    }
+    const kernels::GemmArgs sums = SumsInScratch(*b_, batch, buffers);
+    commands.emplace_back(sums);
+    commands.emplace_back(kernels::LogitsArgs{.head = b_->transform(batch.device),
+                                              .sums = static_cast<const float*>(sums.c),
+                                              .sums_stride = sums.c_stride,
+                                              .result = c_.dtype,
+                                              .logits = buffers.output.device,
+                                              .logits_stride = c_.columns,
+                                              .rows = batch.rows,
+                                              .columns = c_.columns});
+  }
 
   Reply Range(int64_t first, int64_t count, absl::Cord data) const {
     Reply reply;
@@ -181,13 +197,13 @@ absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& contex
   Work work;
   if (request.has_b()) {
     WARPLINE_ASSIGN_OR_RETURN(
-        b, context.catalog.Reserve(context.connection, {operand, sent.rows, sent.columns},
+        b, context.catalog.Reserve(context.connection, {{operand, sent.rows, sent.columns}},
                                    Arena::End::kHigh));
     work.jobs = context.catalog.store().JobsToPlace(*b);
     work.jobs.push_back(MakeWriteJob(std::move(sent), b));
   }
   const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c,
-                                             RefusesOverflow(request, c), context.emit);
+                                             RefusesOverflow(request, c), context);
   work.jobs.push_back(job);
   work.finish = [job](const v1::Timing& timing) {
     Reply reply = job->TakeLast();
@@ -204,6 +220,7 @@ Operation GemmOperation() {
           .kind = v1::RunRequest::kGemm,
           .plan = PlanGemm,
           .rpc = "Gemm",
+          .self_check = CheckGemm,
           .models =
               {{.name = "gemm", .inputs = {"A", "B"}, .dtype = DType::kF16, .lists_options = false},
                {.name = "gemm", .inputs = {"A"}, .takes_weights = true, .lists_options = false}},

@@ -1,7 +1,6 @@
 // The two requests by which a stream keeps one version of some weights for a while.
 
 #include <optional>
-#include <utility>
 
 #include "server/base/quote.h"
 #include "server/ops/weights_messages.h"
@@ -10,10 +9,11 @@ namespace warpline::server {
 namespace {
 
 absl::StatusOr<Work> PlanHold(const v1::RunRequest& run, const OpContext& context) {
-  std::optional<WeightStore::Held> held = context.catalog.store().TakeHold(run.hold_weights());
+  const std::optional<WeightStore::Held> held =
+      context.catalog.store().TakeHold(run.hold_weights());
   if (!held) return NoSuchWeights(run.hold_weights());
   StreamWeights::Holds& holds = context.stream_weights.held[held->stored.weights->id];
-  holds.hold = std::move(held->hold);
+  holds.held = *held;
   ++holds.count;
   return Work{
       .finish = [reply = DescribingReply(held->stored)](const v1::Timing&) { return reply; }};

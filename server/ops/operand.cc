@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/gemm/round.h"
+#include "tensor/file/convert.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 #include "warpline/v1/warpline.pb.h"
@@ -70,7 +71,7 @@ absl::Status Operand::CopyElements(int64_t first, int64_t count, DType as, std::
 absl::Status Operand::CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const {
   WARPLINE_RETURN_IF_ERROR(CopyElements(first * columns, count * columns, as, out));
   for (int64_t i = 0; as != dtype && i < count; ++i) {
-    if (AllZero(out + i * columns * ElementBytes(as), columns) &&
+    if (AllZero(as, out + i * columns * ElementBytes(as), columns) &&
         HasNonZero((first + i) * columns, columns)) {
       return RoundedAway(absl::StrCat(field, ": every value of row ", first_row + first + i), as);
     }
@@ -83,14 +84,9 @@ bool Operand::HasNonZero(int64_t first, int64_t count) const {
   for (int64_t done = 0; done < count; done += kBlock) {
     const int64_t size = std::min(kBlock, count - done);
     CopyBytes(data.Subcord((first + done) * sizeof(float), size * sizeof(float)), block);
-    if (std::any_of(block, block + size, [](float value) { return value != 0; })) return true;
+    if (!AllZero(DType::kF32, block, size)) return true;
   }
   return false;
-}
-
-bool AllZero(const std::byte* halves, int64_t count) {
-  const auto* values = reinterpret_cast<const uint16_t*>(halves);
-  return std::all_of(values, values + count, [](uint16_t bits) { return (bits & 0x7fff) == 0; });
 }
 
 absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,

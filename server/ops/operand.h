@@ -11,7 +11,6 @@
 #include "absl/types/span.h"
 #include "proto/codec.h"
 #include "server/base/errors.h"
-#include "server/engine/job.h"
 #include "server/store/weights.h"
 
 namespace warpline::v1 {
@@ -51,22 +50,12 @@ struct Operand : Matrix {
   bool HasNonZero(int64_t first, int64_t count) const;
 };
 
-// Whether `count` 16-bit floats are all zero, of either sign.
-bool AllZero(const std::byte* halves, int64_t count);
-
 absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,
                                      const Attachments& attachments,
                                      absl::Span<const DType> allowed = kFloatTypes);
 
 // The half type in which `a` times the transpose of `b` is computed, if they can be multiplied.
 absl::StatusOr<DType> CheckProduct(const Operand& a, absl::string_view b_field, const Matrix& b);
-
-// Rows that are not the first thing that their call sent are in the background. `weights` may be
-// null.
-inline Priority PriorityOf(const Operand& rows, const Weights* weights) {
-  const bool starts_call = rows.first_row == 0 && (weights == nullptr || !weights->one_off);
-  return starts_call ? Priority::kInteractive : Priority::kBackground;
-}
 
 }  // namespace warpline::server
 

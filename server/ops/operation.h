@@ -28,11 +28,20 @@ struct OpContext {
   StreamWeights& stream_weights;  // The Work's `finish` may use it too.
   const std::string& connection;
   const Attachments& attachments;
+  v1::Priority priority;  // As the request states it.
   // Admits the request, with this many bytes beyond its message. An operation that runs jobs calls
   // it once, after its checks and before it allocates.
   std::function<absl::Status(int64_t)> admit;
   // Sends a reply ahead of the last. May be kept, and called from a lane.
   std::function<void(Reply)> emit;
+
+  // For a job on rows that begin at `first_row`. `weights` may be null.
+  Priority PriorityOf(uint64_t first_row, const Weights* weights) const {
+    const bool looks_whole = first_row == 0 && (weights == nullptr || !weights->one_off);
+    const bool interactive =
+        priority == v1::PRIORITY_UNSPECIFIED ? looks_whole : priority == v1::PRIORITY_INTERACTIVE;
+    return interactive ? Priority::kInteractive : Priority::kBackground;
+  }
 };
 
 // An accepted request. Its jobs run one after another; if all succeed, `finish` gives its last
@@ -77,6 +86,8 @@ struct Operation {
   absl::StatusOr<Work> (*plan)(const v1::RunRequest&, const OpContext&);
   // The method of WarplineService that carries just this request and its replies, if any.
   const char* rpc = nullptr;
+  // Compares its kernels on a device with those of a reference, before the server serves.
+  absl::Status (*self_check)(Stream& stream, Stream& reference) = nullptr;
   std::vector<ModelView> models;
   std::vector<OutputView> outputs;
 };

@@ -5,12 +5,16 @@
 
 #include "server/engine/engine.h"
 #include "server/store/weight_store.h"
+#include "tensor/file/checkpoint.h"
 
 namespace warpline::server {
 
-// Makes the tensor in `file` (FILE or FILE:TENSOR) resident under `name`, a few megabytes at a
-// time, and waits. Wider floats are rounded to f16.
-absl::StatusOr<StoredWeights> Preload(const std::string& name, const std::string& file,
+// Opens and checks what --preload names: PATH[:TENSOR].
+absl::StatusOr<HeadFiles> OpenPreload(const std::string& spec);
+
+// Makes it resident under `name`, a few megabytes at a time, and waits. A matrix of wider floats is
+// rounded to f16.
+absl::StatusOr<StoredWeights> Preload(const std::string& name, const HeadFiles& head,
                                       WeightStore& store, Engine& engine);
 
 }  // namespace warpline::server

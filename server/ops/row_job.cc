@@ -29,8 +29,9 @@ RowCost CostPerRow(const RowRequest& request, const kernels::RowOptions& options
   RowCost cost = request.source.CostPerRow();
   cost.input += sizeof(RowParams) + MaskWords(request) * sizeof(uint32_t) +
                 options.max_edits() * sizeof(TokenEdit);
-  // Any other job in the launch may widen every row's list to the most.
-  cost.output = sizeof(RowResult) + kernels::kMaxTopLogprobs * sizeof(TokenLogprob);
+  // Any other job in the launch may widen every row's top places to the most.
+  cost.output = sizeof(RowResult) +
+                (kernels::kMaxTopLogprobs + request.options.list_places()) * sizeof(TokenLogprob);
   return cost;
 }
 
@@ -43,6 +44,7 @@ struct RowJob::Layout {
   int64_t masks = 0;
   int64_t edits = 0;
   int64_t top = 0;
+  int64_t lists = 0;
   int32_t top_stride = 0;
 };
 
@@ -51,23 +53,25 @@ absl::StatusOr<std::shared_ptr<RowJob>> RowJob::Create(const RowRequest& request
   const kernels::RowsShape shape = request.source.shape();
   WARPLINE_ASSIGN_OR_RETURN(const int64_t option_bytes,
                             kernels::CheckOptions(request.options, shape));
-  const int64_t entries = request.options.logprobs.value_or(0);
+  const int64_t entries = request.options.logprobs.value_or(0) + request.options.list_places();
   WARPLINE_RETURN_IF_ERROR(
       context.admit(option_bytes + shape.rows * (kReplyRowBytes + entries * kReplyEntryBytes)));
-  return std::make_shared<RowJob>(request, kernels::RowOptions(request.options, shape));
+  return std::make_shared<RowJob>(
+      request, kernels::RowOptions(request.options, shape),
+      context.PriorityOf(request.options.first_row, request.source.head.get()));
 }
 
-RowJob::RowJob(const RowRequest& request, kernels::RowOptions options)
-    : Job(request.source.Key("rows"), request.source.input.rows, CostPerRow(request, options),
-          PriorityOf(request.source.input, request.source.head.get())),
+RowJob::RowJob(const RowRequest& request, kernels::RowOptions options, Priority priority)
+    : Job(request.source.Key(), request.source.input.rows, CostPerRow(request, options), priority),
       source_(request.source),
       options_(std::move(options)),
       bitmask_(request.bitmask),
       mask_words_(MaskWords(request)),
       skip_bad_rows_(request.skip_bad_rows),
       top_count_(request.options.logprobs.value_or(0)),
+      list_places_(request.options.list_places()),
       results_(rows()),
-      top_(rows() * top_count_) {}
+      entries_(rows() * (top_count_ + list_places_)) {}
 
 std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
@@ -82,6 +86,7 @@ std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   args.results = reinterpret_cast<RowResult*>(buffers.output.host);
   args.top = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.top);
   args.top_stride = layout.top_stride;
+  args.lists = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.lists);
   commands.emplace_back(args);
   return commands;
 }
@@ -90,18 +95,23 @@ void RowJob::Collect(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
   const auto* results = reinterpret_cast<const RowResult*>(buffers.output.host);
   const auto* top = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.top);
+  const auto* lists = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.lists);
   for (Piece& piece : batch.pieces) {
+    RowJob& job = Of(piece);
     for (int64_t i = 0; i < piece.rows && piece.status.ok(); ++i) {
       const int64_t at = piece.launch_row + i;
-      piece.status = Of(piece).Keep(piece.first + i, results[at], top + at * layout.top_stride);
+      piece.status = job.Keep(piece.first + i, results[at], top + at * layout.top_stride,
+                              lists + i * job.list_places_);
     }
+    lists += piece.rows * job.list_places_;
   }
 }
 
-absl::Span<const TokenLogprob> RowJob::top(int64_t row) const {
-  if (results_[row].status != RowStatus::kOk) return {};
-  const auto places = absl::MakeConstSpan(top_).subspan(row * top_count_, top_count_);
-  return places.first(std::ranges::find(places, -1, &TokenLogprob::token) - places.begin());
+absl::Span<const TokenLogprob> RowJob::Filled(int64_t row, int32_t first, int32_t places) const {
+  if (!good(row)) return {};
+  const TokenLogprob* start = entries_.data() + row * (top_count_ + list_places_) + first;
+  return absl::MakeConstSpan(start,
+                             std::ranges::find(start, start + places, -1, &TokenLogprob::token));
 }
 
 RowJob::Layout RowJob::LayOut(const Batch& batch) const {
@@ -115,6 +125,7 @@ RowJob::Layout RowJob::LayOut(const Batch& batch) const {
   layout.masks = AlignUp(layout.params + batch.rows * sizeof(RowParams));
   layout.edits = AlignUp(layout.masks + mask_words * sizeof(uint32_t));
   layout.top = AlignUp(batch.rows * sizeof(RowResult));
+  layout.lists = AlignUp(layout.top + batch.rows * layout.top_stride * sizeof(TokenLogprob));
   return layout;
 }
 
@@ -125,12 +136,14 @@ int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host) cons
   auto* const edits = reinterpret_cast<TokenEdit*>(host + layout.edits);
   int32_t mask_words = 0;
   int32_t edit_count = 0;
+  int32_t listed = 0;
   for (Piece& piece : batch.pieces) {
     const RowJob& job = Of(piece);
     piece.status = job.source_.input.CopyRows(piece.first, piece.rows, source_.staged_dtype(),
                                               host + piece.launch_row * source_.staged_row_bytes());
     for (int64_t row = piece.first; row < piece.first + piece.rows; ++row, ++params) {
       *params = job.options_.params(row);
+      params->first_listed = std::exchange(listed, listed + job.list_places_);
       params->first_edit = edit_count;
       params->edit_count = job.options_.WriteEdits(row, edits + edit_count);
       edit_count += params->edit_count;
@@ -150,10 +163,12 @@ bool RowJob::WriteMask(int64_t row, uint32_t* out) const {
   return true;
 }
 
-absl::Status RowJob::Keep(int64_t row, const RowResult& result, const TokenLogprob* top) {
+absl::Status RowJob::Keep(int64_t row, const RowResult& result, const TokenLogprob* top,
+                          const TokenLogprob* list) {
   results_[row] = result;
   if (result.status == RowStatus::kOk) {
-    std::copy_n(top, top_count_, top_.begin() + row * top_count_);
+    const auto start = entries_.begin() + row * (top_count_ + list_places_);
+    std::copy_n(list, list_places_, std::copy_n(top, top_count_, start));
     return absl::OkStatus();
   }
   return skip_bad_rows_ ? absl::OkStatus() : source_.BadRowError(row, result.status);

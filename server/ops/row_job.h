@@ -26,14 +26,21 @@ class RowJob : public Job {
   static absl::StatusOr<std::shared_ptr<RowJob>> Create(const RowRequest& request,
                                                         const OpContext& context);
 
-  RowJob(const RowRequest& request, kernels::RowOptions options);
+  RowJob(const RowRequest& request, kernels::RowOptions options, Priority priority);
 
   std::vector<Command> Stage(Batch& batch, const Buffers& buffers) override;
   void Collect(Batch& batch, const Buffers& buffers) override;
 
   const kernels::RowResult& result(int64_t row) const { return results_[row]; }
-  // The row's likeliest tokens, best first. None for a bad row.
-  absl::Span<const kernels::TokenLogprob> top(int64_t row) const;
+  bool good(int64_t row) const { return results_[row].status == kernels::RowStatus::kOk; }
+
+  // The row's likeliest tokens, and its kept set or its best ids. Each is empty for a bad row.
+  absl::Span<const kernels::TokenLogprob> top(int64_t row) const {
+    return Filled(row, 0, top_count_);
+  }
+  absl::Span<const kernels::TokenLogprob> list(int64_t row) const {
+    return Filled(row, top_count_, list_places_);
+  }
 
   // Fills the fields that every reply about rows has.
   template <typename Response>
@@ -51,8 +58,9 @@ class RowJob : public Job {
   Layout LayOut(const Batch& batch) const;
   int64_t Gather(Batch& batch, const Layout& layout, std::byte* host) const;
   bool WriteMask(int64_t row, uint32_t* out) const;
-  absl::Status Keep(int64_t row, const kernels::RowResult& result,
-                    const kernels::TokenLogprob* top);
+  absl::Status Keep(int64_t row, const kernels::RowResult& result, const kernels::TokenLogprob* top,
+                    const kernels::TokenLogprob* list);
+  absl::Span<const kernels::TokenLogprob> Filled(int64_t row, int32_t first, int32_t places) const;
   void ListBadRows(google::protobuf::RepeatedPtrField<v1::BadRow>& bad_rows) const;
 
   const RowSource source_;
@@ -61,8 +69,9 @@ class RowJob : public Job {
   const int64_t mask_words_;  // 0 without an allowed set.
   const bool skip_bad_rows_;
   const int32_t top_count_;
+  const int32_t list_places_;
   std::vector<kernels::RowResult> results_;
-  std::vector<kernels::TokenLogprob> top_;
+  std::vector<kernels::TokenLogprob> entries_;  // For each row, its top places and then its list's.
 };
 
 }  // namespace warpline::server

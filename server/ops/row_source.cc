@@ -1,7 +1,6 @@
 #include "server/ops/row_source.h"
 
-#include <algorithm>
-
+#include "server/ops/product.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -10,12 +9,10 @@ namespace {
 using kernels::InputKind;
 using kernels::RowStatus;
 
-int64_t LogitsRowBytes(const Weights& head) { return AlignUp(head.rows * sizeof(float)); }
-
 }  // namespace
 
-BatchKey RowSource::Key(const char* operation) const {
-  return {operation,
+BatchKey RowSource::Key() const {
+  return {"rows",
           head.get(),
           {static_cast<int64_t>(kind), static_cast<int64_t>(staged_dtype()), input.columns}};
 }
@@ -23,7 +20,7 @@ BatchKey RowSource::Key(const char* operation) const {
 RowCost RowSource::CostPerRow() const {
   if (head == nullptr) return {.input = staged_row_bytes()};
   return {.input = staged_row_bytes(),
-          .scratch = LogitsRowBytes(*head),
+          .scratch = SumsRowBytes(*head),
           .work = head->rows * head->columns};
 }
 
@@ -36,22 +33,12 @@ kernels::SampleArgs RowSource::AddLogitsStage(const Batch& batch, const Buffers&
                            .vocabulary = static_cast<int32_t>(shape().vocabulary),
                            .row_stride = shape().vocabulary};
   if (head == nullptr) return args;
-  args.dtype = DType::kF32;
-  args.input = buffers.scratch;
-  args.row_stride = LogitsRowBytes(*head) / ElementBytes(DType::kF32);
-  commands.emplace_back(kernels::GemmArgs{
-      .operand = head->dtype,
-      .result = DType::kF32,
-      .a = buffers.input.device,
-      .b = head->data(batch.device),
-      .c = buffers.scratch,
-      .m = batch.rows,
-      .n = head->rows,
-      .k = head->columns,
-      .c_stride = args.row_stride,
-      .row_capacity = std::min(Buffers::kInputBytes / std::max<int64_t>(head->row_bytes(), 1),
-                               Buffers::kScratchBytes / LogitsRowBytes(*head)),
-      .one_off = head->one_off});
+  const kernels::GemmArgs sums = SumsInScratch(*head, batch, buffers);
+  commands.emplace_back(sums);
+  args.dtype = sums.result;
+  args.input = sums.c;
+  args.row_stride = sums.c_stride;
+  args.head = head->transform(batch.device);
   return args;
 }
 

@@ -24,8 +24,8 @@ struct RowSource {
   DType staged_dtype() const { return head ? head->dtype : input.dtype; }
   int64_t staged_row_bytes() const { return input.columns * ElementBytes(staged_dtype()); }
 
-  // Jobs of one operation that have the same key can share a launch.
-  BatchKey Key(const char* operation) const;
+  // Rows with the same key can share a launch, whatever is asked of them.
+  BatchKey Key() const;
   // Of the rows alone.
   RowCost CostPerRow() const;
 

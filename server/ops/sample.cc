@@ -1,41 +1,18 @@
 // Sample: one token for each row.
 
-#include <cmath>
-#include <optional>
-
+#include "server/backend/self_check.h"
 #include "server/base/random.h"
 #include "server/ops/row_fields.h"
 
 namespace warpline::server {
 namespace {
 
-Reply BuildReply(const RowJob& job, std::optional<uint64_t> seed, std::optional<int32_t> logprobs,
-                 const v1::Timing& timing) {
-  Reply reply;
-  v1::SampleResponse& response = *reply.message.mutable_sample();
-  job.Describe(timing, response);
-  if (seed) response.set_seed(*seed);
-  for (int64_t row = 0; row < job.rows(); ++row) {
-    const kernels::RowResult& result = job.result(row);
-    response.add_tokens(result.token);
-    if (!logprobs) continue;
-    response.add_logprobs(result.status == kernels::RowStatus::kOk ? result.logprob : NAN);
-    if (*logprobs == 0) continue;
-    v1::TopLogprobs& list = *response.add_top_logprobs();
-    for (const kernels::TokenLogprob& entry : job.top(row)) {
-      list.add_tokens(entry.token);
-      list.add_logprobs(entry.logprob);
-    }
-  }
-  return reply;
-}
-
 absl::StatusOr<Work> PlanSample(const v1::RunRequest& run, const OpContext& context) {
   static constexpr uint64_t kFirstStep[] = {0};
   const v1::SampleRequest& message = run.sample();
   WARPLINE_ASSIGN_OR_RETURN(RowRequest request, ReadRows(message, context));
   kernels::SamplingOptions& options = request.options;
-  ReadDistribution(message, options);
+  WARPLINE_RETURN_IF_ERROR(ReadDistribution(message, options));
   options.row_seeds = message.row_seeds();
   options.step = message.step();
   if (message.has_seed()) {
@@ -45,10 +22,18 @@ absl::StatusOr<Work> PlanSample(const v1::RunRequest& run, const OpContext& cont
     if (options.step.empty()) options.step = kFirstStep;
   }
   WARPLINE_ASSIGN_OR_RETURN(const auto job, RowJob::Create(request, context));
-  return Work{{job},
-              [job, seed = options.seed, logprobs = options.logprobs](const v1::Timing& timing) {
-                return BuildReply(*job, seed, logprobs, timing);
-              }};
+  const auto finish = [job, seed = options.seed,
+                       reported =
+                           Reported{options.logprobs, options.kept}](const v1::Timing& timing) {
+    Reply reply;
+    v1::SampleResponse& response = *reply.message.mutable_sample();
+    job->Describe(timing, response);
+    if (seed) response.set_seed(*seed);
+    for (int64_t row = 0; row < job->rows(); ++row) response.add_tokens(job->result(row).token);
+    WriteDistribution(*job, reported, response);
+    return reply;
+  };
+  return Work{{job}, finish};
 }
 
 }  // namespace
@@ -58,14 +43,11 @@ Operation SampleOperation() {
           .kind = v1::RunRequest::kSample,
           .plan = PlanSample,
           .rpc = "Sample",
+          .self_check = CheckSample,
           .models = {{"sample_probs", {"probs"}},
                      {"sample_logits", {"logits"}},
                      {"sample", {"hidden"}, /*takes_weights=*/true}},
-          .outputs = {{"samples", "tokens"},
-                      {"seed", "seed"},
-                      {"logprobs", "logprobs", "logprobs"},
-                      {"top_tokens", "top_logprobs.tokens", "logprobs"},
-                      {"top_logprobs", "top_logprobs.logprobs", "logprobs"}}};
+          .outputs = WithDistributionOutputs({{"samples", "tokens"}, {"seed", "seed"}})};
 }
 
 }  // namespace warpline::server

@@ -6,6 +6,8 @@ namespace warpline::server {
 
 // Each is in the file of its name, except that holds.cc and temporaries.cc have several.
 Operation SampleOperation();
+Operation ScoreOperation();
+Operation TopOperation();
 Operation GemmOperation();
 Operation PutOperation();
 Operation CreateTemporaryOperation();
@@ -17,6 +19,8 @@ Operation ReleaseOperation();
 absl::Span<const Operation> Operations() {
   static const auto& table = *new std::vector<Operation>{
       SampleOperation(),           //
+      ScoreOperation(),            //
+      TopOperation(),              //
       GemmOperation(),             //
       PutOperation(),              //
       CreateTemporaryOperation(),  //

@@ -10,11 +10,14 @@ namespace warpline::server {
 namespace {
 
 absl::StatusOr<Work> PlanCreate(const v1::RunRequest& run, const OpContext& context) {
-  WARPLINE_ASSIGN_OR_RETURN(const UploadShape shape, CheckHeader(run.create_temporary()));
+  WARPLINE_ASSIGN_OR_RETURN(const UploadHeader header,
+                            CheckHeader(run.create_temporary(), context.attachments));
+  if (!run.create_temporary().name().empty()) return Invalid("name: a temporary cannot have one");
+  if (!header.bias.empty()) WARPLINE_RETURN_IF_ERROR(context.admit(header.bias.size()));
   WARPLINE_ASSIGN_OR_RETURN(
       const auto temporary,
-      context.catalog.CreateTemporary(context.connection, shape.sent, shape.stored));
-  return Work{context.catalog.store().JobsToPlace(*temporary->weights()),
+      context.catalog.CreateTemporary(context.connection, header.sent, header.stored));
+  return Work{JobsToPrepare(context.catalog.store(), header, temporary->weights()),
               [temporary, &kept = context.stream_weights](const v1::Timing&) {
                 kept.temporaries[temporary->id()] = temporary;
                 return DescribingReply({.weights = temporary->weights()});

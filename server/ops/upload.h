@@ -11,10 +11,16 @@
 
 namespace warpline::server {
 
-struct UploadShape {
+// What is known of weights before their matrix comes.
+struct UploadHeader {
   Matrix sent;
-  Matrix stored;
+  WeightsShape stored;
+  absl::Cord bias;  // In f32.
 };
+
+// What must run on newly reserved weights before their matrix is written.
+Jobs JobsToPrepare(WeightStore& store, const UploadHeader& header,
+                   std::shared_ptr<const Weights> target);
 
 // A job that writes `part` to its place in `target`, rounding f32.
 std::shared_ptr<Job> MakeWriteJob(Operand part, std::shared_ptr<const Weights> target);
@@ -26,7 +32,7 @@ class Upload {
  public:
   // Without `room`, the bytes are only hashed, and the upload fails with `room`'s error unless
   // they turn out to be resident.
-  Upload(WeightStore& store, const UploadShape& shape,
+  Upload(WeightStore& store, const UploadHeader& header,
          absl::StatusOr<std::shared_ptr<Weights>> room);
 
   // These two give jobs that must run one after another: the first ones, and those that store the
@@ -42,7 +48,7 @@ class Upload {
 
  private:
   WeightStore& store_;
-  const UploadShape shape_;
+  const UploadHeader header_;
   const absl::StatusOr<std::shared_ptr<Weights>> room_;
   const std::shared_ptr<ContentHash> hash_;
   int64_t received_ = 0;

@@ -7,7 +7,9 @@
 
 namespace warpline::server {
 
-absl::StatusOr<UploadShape> CheckHeader(const v1::TensorHeader& header);
+// Checks everything but the name.
+absl::StatusOr<UploadHeader> CheckHeader(const v1::TensorHeader& header,
+                                         const Attachments& attachments);
 
 void Describe(const StoredWeights& stored, v1::TensorInfo& info);
 

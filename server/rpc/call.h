@@ -51,6 +51,8 @@ class Call : public std::enable_shared_from_this<Call> {
     virtual void OnClosed(bool cut_short) = 0;
     // The call should take no more requests, and end with `reason` once it has answered the rest.
     virtual void OnDrain(const absl::Status& reason) = 0;
+    // Whether the call has been of use to others since `time`, though it had no messages.
+    virtual bool NeededSince(Clock::time_point /*time*/) const { return false; }
     // Now and then, for timeouts.
     virtual void OnTick(const Tick& tick) = 0;
   };

@@ -18,20 +18,21 @@ Catalog::Catalog(WeightStore& store)
     : store_(store), unpublished_(store.capacity(), "--max-weights-bytes", "bytes of uploads") {}
 
 absl::StatusOr<std::shared_ptr<Weights>> Catalog::Reserve(const std::string& connection,
-                                                          const Matrix& matrix, Arena::End end) {
+                                                          const WeightsShape& shape,
+                                                          Arena::End end) {
   // Lasting weights may fill the store. One-off operands share what those leave.
   const int64_t withheld = end == Arena::End::kHigh ? store_.lasting_bytes() : 0;
   WARPLINE_ASSIGN_OR_RETURN(
       Budget::Lease share,
-      unpublished_.Take(connection, Arena::Footprint(matrix.bytes()), withheld));
-  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<Weights> weights, store_.Reserve(matrix, end));
+      unpublished_.Take(connection, Arena::Footprint(shape.stored_bytes()), withheld));
+  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<Weights> weights, store_.Reserve(shape, end));
   weights->share = std::move(share);
   return weights;
 }
 
 absl::StatusOr<std::shared_ptr<Temporary>> Catalog::CreateTemporary(const std::string& connection,
                                                                     const Matrix& sent,
-                                                                    const Matrix& stored) {
+                                                                    const WeightsShape& stored) {
   WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<Weights> weights,
                             Reserve(connection, stored, Arena::End::kHigh));
   weights->id = "tmp-" + RandomId();
@@ -55,7 +56,10 @@ absl::StatusOr<std::shared_ptr<Temporary>> Catalog::FindTemporary(const std::str
 }
 
 absl::StatusOr<std::shared_ptr<const Weights>> Catalog::Use(const std::string& id_or_name) const {
-  if (auto weights = store_.Use(id_or_name)) return weights;
+  if (auto weights = store_.Find(id_or_name)) {
+    weights->NoteUse();
+    return weights;
+  }
   WARPLINE_ASSIGN_OR_RETURN(const auto temporary, FindTemporary(id_or_name));
   // The missing part still holds what was in the store before, which is somebody else's.
   if (const int64_t missing = temporary->missing_bytes(); missing > 0) {
@@ -63,6 +67,7 @@ absl::StatusOr<std::shared_ptr<const Weights>> Catalog::Use(const std::string& i
                                                       Quote(id_or_name), " are not written yet"));
   }
   WARPLINE_RETURN_IF_ERROR(temporary->weights()->CheckNotRoundedAway("b"));
+  temporary->weights()->NoteUse();
   return temporary->weights();
 }
 

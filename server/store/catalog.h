@@ -25,12 +25,12 @@ class Catalog {
 
   // As WeightStore::Reserve, within the connection's share.
   absl::StatusOr<std::shared_ptr<Weights>> Reserve(const std::string& connection,
-                                                   const Matrix& matrix, Arena::End end);
+                                                   const WeightsShape& shape, Arena::End end);
 
   // It can be found for as long as the caller keeps it.
   absl::StatusOr<std::shared_ptr<Temporary>> CreateTemporary(const std::string& connection,
                                                              const Matrix& sent,
-                                                             const Matrix& stored);
+                                                             const WeightsShape& stored);
   absl::StatusOr<std::shared_ptr<Temporary>> FindTemporary(const std::string& id) const;
 
   // Resident weights by id or name, or a complete temporary.

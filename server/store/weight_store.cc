@@ -32,20 +32,20 @@ absl::Status CheckName(absl::string_view field, const std::string& name) {
 WeightStore::WeightStore(StoreMemory memory, int64_t capacity)
     : memory_(std::move(memory)), capacity_(capacity), arena_(capacity) {}
 
-absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Reserve(const Matrix& matrix,
+absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Reserve(const WeightsShape& shape,
                                                               Arena::End end) {
-  std::unique_ptr<Arena::Range> range = arena_.Allocate(matrix.bytes(), end);
+  std::unique_ptr<Arena::Range> range = arena_.Allocate(shape.stored_bytes(), end);
   if (range == nullptr) {
     const int64_t lasting = lasting_bytes_;
     const int64_t passing = used() - lasting;
     const std::string message = absl::StrCat(
-        "the store has no room for ", matrix.bytes(), " bytes: of --max-weights-bytes (", capacity_,
-        "), resident weights take ", lasting, " and calls in progress ", passing);
-    return lasting + Arena::Footprint(matrix.bytes()) <= capacity_
+        "the store has no room for ", shape.stored_bytes(), " bytes: of --max-weights-bytes (",
+        capacity_, "), resident weights take ", lasting, " and calls in progress ", passing);
+    return lasting + Arena::Footprint(shape.stored_bytes()) <= capacity_
                ? Retryable(absl::ResourceExhaustedError(message))
                : absl::ResourceExhaustedError(message + "; delete some weights");
   }
-  const auto weights = std::make_shared<Weights>(matrix, memory_, std::move(range));
+  const auto weights = std::make_shared<Weights>(shape, memory_, std::move(range));
   weights->one_off = end == Arena::End::kHigh;
   return weights;
 }
@@ -85,14 +85,6 @@ absl::StatusOr<StoredWeights> WeightStore::Publish(
   }
   Recount(entry);
   return entry;
-}
-
-std::shared_ptr<const Weights> WeightStore::Use(const std::string& id_or_name) {
-  const Lock lock(mutex_);
-  const auto found = by_id_.find(IdOf(id_or_name));
-  if (found == by_id_.end()) return nullptr;
-  found->second.last_used = Clock::now();
-  return found->second.weights;
 }
 
 std::shared_ptr<const Weights> WeightStore::Find(const std::string& id_or_name) const {
@@ -146,7 +138,7 @@ std::vector<StoredWeights> WeightStore::List() const {
   return all;
 }
 
-bool WeightStore::HoldsAny(const Matrix& like) const {
+bool WeightStore::HoldsAny(const WeightsShape& like) const {
   const Lock lock(mutex_);
   return std::ranges::any_of(by_id_,
                              [&like](const auto& one) { return *one.second.weights == like; });

@@ -26,7 +26,6 @@ struct StoredWeights {
   std::set<std::string> names;
   bool preloaded = false;
   Clock::time_point published;
-  std::optional<Clock::time_point> last_used;
 };
 
 // Letters, digits, '_', '-' and '.', and not mistakable for an id. Errors start with `field`.
@@ -57,8 +56,9 @@ class WeightStore {
   // `memory` is `capacity` bytes on each device.
   WeightStore(StoreMemory memory, int64_t capacity);
 
-  // Room for a matrix, holding whatever was there before. Nobody can find it until it is published.
-  absl::StatusOr<std::shared_ptr<Weights>> Reserve(const Matrix& matrix, Arena::End end);
+  // Room for weights, holding whatever was there before. Nobody can find them until they are
+  // published.
+  absl::StatusOr<std::shared_ptr<Weights>> Reserve(const WeightsShape& shape, Arena::End end);
 
   // What must run before any job uses weights from Reserve. Usually nothing.
   Jobs JobsToPlace(const Weights& weights);
@@ -72,8 +72,7 @@ class WeightStore {
                                         const absl::StatusOr<std::shared_ptr<Weights>>& written,
                                         const Naming& naming);
 
-  // Null or unset when there are none. Only Use counts as a use.
-  std::shared_ptr<const Weights> Use(const std::string& id_or_name);
+  // Null or unset when there are none.
   std::shared_ptr<const Weights> Find(const std::string& id_or_name) const;
   std::optional<Held> TakeHold(const std::string& id_or_name);
 
@@ -82,7 +81,7 @@ class WeightStore {
 
   // The lasting weights, by id.
   std::vector<StoredWeights> List() const;
-  bool HoldsAny(const Matrix& like) const;
+  bool HoldsAny(const WeightsShape& like) const;
   std::map<std::string, std::string> IdsByName() const;
 
   int64_t capacity() const { return capacity_; }

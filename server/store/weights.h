@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/head/transform.h"
+#include "server/backend/backend.h"
 #include "server/base/errors.h"
 #include "server/engine/budget.h"
 #include "server/store/arena.h"
@@ -26,6 +28,18 @@ struct Matrix {
   bool operator==(const Matrix&) const = default;
 };
 
+// A matrix, with the steps that make logits of its sums. In memory, a bias follows the matrix.
+struct WeightsShape : Matrix {
+  bool has_bias = false;
+  float scale = 1;     // 1 is none.
+  float soft_cap = 0;  // 0 is none.
+
+  bool is_plain() const { return !has_bias && scale == 1 && soft_cap == 0; }
+  int64_t bias_offset() const { return AlignUp(bytes()); }
+  int64_t stored_bytes() const { return has_bias ? bias_offset() + rows * sizeof(float) : bytes(); }
+  bool operator==(const WeightsShape&) const = default;
+};
+
 // The error for values, not all zero, that rounding to `dtype` has made so.
 inline absl::Status RoundedAway(absl::string_view subject, DType dtype) {
   return Invalid(subject, " rounds to zero in ", DTypeName(dtype),
@@ -36,18 +50,22 @@ inline absl::Status RoundedAway(absl::string_view subject, DType dtype) {
 // The store's block of memory on each device.
 using StoreMemory = std::vector<std::shared_ptr<std::byte>>;
 
-// A matrix with a copy on every device. Its memory is freed with the last handle, so a job that
+// Weights with a copy on every device. Their memory is freed with the last handle, so a job that
 // holds one outlasts a delete.
-class Weights : public Matrix {
+class Weights : public WeightsShape {
  public:
-  Weights(const Matrix& matrix, const StoreMemory& memory, std::unique_ptr<Arena::Range> range)
-      : Matrix(matrix), memory_(memory), range_(std::move(range)) {}
+  Weights(const WeightsShape& shape, const StoreMemory& memory, std::unique_ptr<Arena::Range> range)
+      : WeightsShape(shape), memory_(memory), range_(std::move(range)) {}
 
   int devices() const { return static_cast<int>(memory_.size()); }
   const Arena::Range& range() const { return *range_; }
 
-  // Good for one launch only: the store may move weights between launches.
+  // These two are good for one launch only: the store may move weights between launches.
   std::byte* data(int device) const { return memory_[device].get() + range_->offset(); }
+  kernels::HeadTransform transform(int device) const {
+    const auto* bias = reinterpret_cast<const float*>(data(device) + bias_offset());
+    return {has_bias ? bias : nullptr, scale, soft_cap};
+  }
 
   // Lanes say what became of each part that they rounded from f32. A matrix whose values were all
   // too small for its type is an error, which names `field`.
@@ -58,6 +76,10 @@ class Weights : public Matrix {
     return lost_a_part_ && !kept_a_value_ ? RoundedAway(absl::StrCat(field, ": every value"), dtype)
                                           : absl::OkStatus();
   }
+
+  // When a request last named them. The clock's epoch if none has.
+  Clock::time_point last_used() const { return last_used_; }
+  void NoteUse() const { last_used_ = Clock::now(); }
 
   // The next three are set before anyone can find the weights.
 
@@ -71,6 +93,7 @@ class Weights : public Matrix {
  private:
   const StoreMemory& memory_;
   const std::unique_ptr<Arena::Range> range_;
+  mutable std::atomic<Clock::time_point> last_used_;
   mutable std::atomic<bool> kept_a_value_ = false;
   mutable std::atomic<bool> lost_a_part_ = false;
 };

@@ -74,6 +74,12 @@ def put(stub, array, **options):
     return stub.PutTensor(pieces(array, **options)).tensor.id
 
 
+def head_logits(hidden, matrix, bias=0, scale=1, soft_cap=None):
+    """In float64."""
+    logits = scale * (hidden.astype(np.float64) @ matrix.astype(np.float64).T + bias)
+    return logits if soft_cap is None else soft_cap * np.tanh(logits / soft_cap)
+
+
 def gemm(stub, a, **fields):
     return to_array(stub.Gemm(pb.GemmRequest(a=tensor(a), **fields)))
 

@@ -71,7 +71,7 @@ BAD_OPTIONS = [
     ({"allowed_ids": [{"tokens": [40]}]}, "allowed_ids: token 40 is outside the vocabulary"),
     ({"allowed_ids": [{"tokens": [1], "all": True}]}, "allowed_ids: has both"),
     ({"allowed_ids": [{}], "allowed_tokens": tensor(np.ones((1, 2), np.int32))}, "not both"),
-    ({"allowed_tokens": tensor(np.ones((1, 1), np.int32))}, "padding beyond its tokenizer's"),
+    ({"allowed_tokens": tensor(np.ones((1, 1), np.int32))}, "padded beyond their tokenizer's"),
     ({"logit_bias": [{"tokens": [1, 2], "values": [1]}]}, "2 tokens but 1 values"),
     ({"logit_bias": [{"tokens": [1], "values": [INF]}]}, "logit_bias: inf"),
     ({"logit_bias": [{"tokens": [1], "values": [NAN]}]}, "logit_bias: nan"),

@@ -1,6 +1,7 @@
 """The store of weights: its room, its shares, and holding one version."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -146,6 +147,18 @@ def test_held_weights_outlast_a_delete_until_every_hold_is_gone(start_server):
     assert_error(first.ask(hold_weights=weights), Code.NOT_FOUND, weights)
     first.close()
     assert_recovered(server)
+
+
+def test_a_stream_is_not_idle_while_others_use_what_it_keeps(start_server):
+    server = start_server("--idle-timeout", 1)
+    stub, owner = connect(server), Stream(connect(server))
+    name = owner.ask(create_temporary=header(PROBE)).put.tensor.id
+    owner.ask(write_temporary={"id": name, "data": PROBE.tobytes()})
+    until = time.monotonic() + 2
+    while time.monotonic() < until:
+        assert gemm(stub, PROBE, weights=name).shape == (2, 2)
+    with fails(Code.UNAVAILABLE, "--idle-timeout"):
+        owner.read()
 
 
 @pytest.mark.heavy

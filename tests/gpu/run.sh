@@ -23,7 +23,7 @@ sanitizer() {
 }
 
 server() {
-  python3 -m pytest -q tests/e2e/test_{api,api_errors,draw_spec,faults,overload,real_rows,rounding,run_stream,store}.py
+  python3 -m pytest -q tests/e2e/test_{api,api_errors,draw_spec,faults,heads,names,overload,real_rows,rounding,run_stream,score,store,top}.py
 }
 
 soak() { python3 -m pytest -q -s tests/e2e/test_soak.py; }

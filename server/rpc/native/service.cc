@@ -24,7 +24,11 @@ class NativeService : public Api::Service {
   grpc::Status ListTensors(grpc::ServerContext* context, const v1::ListTensorsRequest* /*request*/,
                            v1::ListTensorsResponse* response) override {
     for (const StoredWeights& stored : services_.catalog.store().List()) {
-      Describe(stored, *response->add_tensors());
+      v1::TensorInfo& info = *response->add_tensors();
+      Describe(stored, info);
+      info.set_age_seconds(Seconds(Clock::now() - stored.published).count());
+      const Clock::time_point used = stored.weights->last_used();
+      if (used != Clock::time_point()) info.set_idle_seconds(Seconds(Clock::now() - used).count());
     }
     return Record(*context, {kList});
   }

@@ -124,7 +124,7 @@ absl::StatusOr<Work> Session::Plan(const Operation* operation, const Request& re
   };
   return operation->plan(request.message,
                          {services_.catalog, stream_weights_, call_.info().connection,
-                          request.attachments, admit, emit});
+                          request.attachments, request.message.priority(), admit, emit});
 }
 
 void Session::OnOver(OpenRequest& open, bool upload, Reply reply, const Outcome& outcome) {

@@ -26,6 +26,9 @@ class Session : public Call::Handler {
   void OnEndOfInput() override;
   void OnClosed(bool cut_short) override;
   void OnDrain(const absl::Status& reason) override;
+  bool NeededSince(Clock::time_point time) const override {
+    return stream_weights_.UsedSince(time);
+  }
   void OnTick(const Call::Tick& tick) override;
 
  private:

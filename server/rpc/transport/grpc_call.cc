@@ -260,10 +260,11 @@ void GrpcCall::OnTick() {
   if (ticket_.place.held() && reading_since_ && now - *reading_since_ > limits.stall_timeout) {
     Finish(absl::DeadlineExceededError("the request did not arrive within --stall-timeout"));
   }
+  const Clock::time_point previous = std::exchange(last_tick_, now);
+  if (handler_->NeededSince(previous)) last_active_ = now;
   if (handler_->streams_input() && held_bytes_ == 0 && now - last_active_ > limits.idle_timeout) {
     Finish(Retryable(absl::UnavailableError("the stream was idle past --idle-timeout")));
   }
-  const Clock::time_point previous = std::exchange(last_tick_, now);
   handler_->OnTick({.now = now,
                     .reading = reading_since_.has_value(),
                     .message_arriving = arriving,

@@ -10,6 +10,12 @@ D_TYPE_F16: DType
 D_TYPE_F32: DType
 D_TYPE_I32: DType
 D_TYPE_UNSPECIFIED: DType
+LOGPROBS_MODE_PROCESSED: LogprobsMode
+LOGPROBS_MODE_RAW: LogprobsMode
+LOGPROBS_MODE_UNSPECIFIED: LogprobsMode
+PRIORITY_BACKGROUND: Priority
+PRIORITY_INTERACTIVE: Priority
+PRIORITY_UNSPECIFIED: Priority
 
 class AllowedIds(_message.Message):
     __slots__ = ["all", "tokens"]
@@ -111,6 +117,16 @@ class GetServerInfoResponse(_message.Message):
     weights_bytes: int
     def __init__(self, version: _Optional[str] = ..., backend: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Union[ServerLimits, _Mapping]] = ..., weights_bytes: _Optional[int] = ..., replica: _Optional[str] = ...) -> None: ...
 
+class KeptSet(_message.Message):
+    __slots__ = ["count", "logprobs", "tokens"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, count: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class ListTensorsRequest(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
@@ -144,57 +160,69 @@ class PutTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "hold_weights", "put", "release_weights", "sample", "tag", "timeout_us", "write_temporary"]
+    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "hold_weights", "priority", "put", "release_weights", "sample", "score", "tag", "timeout_us", "top", "write_temporary"]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREATE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     DROP_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
     HOLD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     RELEASE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
     WRITE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     cancel: Cancel
     create_temporary: TensorHeader
     drop_temporary: str
     gemm: GemmRequest
     hold_weights: str
+    priority: Priority
     put: PutTensorRequest
     release_weights: str
     sample: SampleRequest
+    score: ScoreRequest
     tag: int
     timeout_us: int
+    top: TopRequest
     write_temporary: WriteTemporary
-    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., hold_weights: _Optional[str] = ..., release_weights: _Optional[str] = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., priority: _Optional[_Union[Priority, str]] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., hold_weights: _Optional[str] = ..., release_weights: _Optional[str] = ..., score: _Optional[_Union[ScoreRequest, _Mapping]] = ..., top: _Optional[_Union[TopRequest, _Mapping]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ["done", "error", "gemm", "put", "sample", "tag"]
+    __slots__ = ["done", "error", "gemm", "put", "sample", "score", "tag", "top"]
     DONE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
     done: bool
     error: Error
     gemm: GemmResponse
     put: PutTensorResponse
     sample: SampleResponse
+    score: ScoreResponse
     tag: int
-    def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    top: TopResponse
+    def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., score: _Optional[_Union[ScoreResponse, _Mapping]] = ..., top: _Optional[_Union[TopResponse, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "frequency_penalty", "hidden", "logit_bias", "logits", "logprobs", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
+    __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "frequency_penalty", "hidden", "kept", "logit_bias", "logits", "logprobs", "logprobs_mode", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
     ALLOWED_IDS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -214,9 +242,11 @@ class SampleRequest(_message.Message):
     first_row: int
     frequency_penalty: _containers.RepeatedScalarFieldContainer[float]
     hidden: Tensor
+    kept: int
     logit_bias: _containers.RepeatedCompositeFieldContainer[LogitBias]
     logits: Tensor
     logprobs: int
+    logprobs_mode: LogprobsMode
     min_p: _containers.RepeatedScalarFieldContainer[float]
     output_tokens: _containers.RepeatedCompositeFieldContainer[TokenList]
     presence_penalty: _containers.RepeatedScalarFieldContainer[float]
@@ -231,11 +261,13 @@ class SampleRequest(_message.Message):
     top_k: _containers.RepeatedScalarFieldContainer[int]
     top_p: _containers.RepeatedScalarFieldContainer[float]
     weights: str
-    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., seed: _Optional[int] = ..., row_seeds: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., allowed_ids: _Optional[_Iterable[_Union[AllowedIds, _Mapping]]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., seed: _Optional[int] = ..., row_seeds: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., allowed_ids: _Optional[_Iterable[_Union[AllowedIds, _Mapping]]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ..., logprobs_mode: _Optional[_Union[LogprobsMode, str]] = ..., kept: _Optional[int] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ["bad_rows", "logprobs", "seed", "timing", "tokens", "top_logprobs", "weights"]
+    __slots__ = ["bad_rows", "entropy", "kept", "logprobs", "seed", "timing", "tokens", "top_logprobs", "weights"]
     BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
@@ -243,13 +275,81 @@ class SampleResponse(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     bad_rows: _containers.RepeatedCompositeFieldContainer[BadRow]
+    entropy: _containers.RepeatedScalarFieldContainer[float]
+    kept: _containers.RepeatedCompositeFieldContainer[KeptSet]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     seed: int
     timing: Timing
     tokens: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
     weights: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ..., entropy: _Optional[_Iterable[float]] = ..., kept: _Optional[_Iterable[_Union[KeptSet, _Mapping]]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "frequency_penalty", "hidden", "kept", "logit_bias", "logits", "logprobs", "logprobs_mode", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "skip_bad_rows", "temperature", "tokens", "top_k", "top_p", "weights"]
+    ALLOWED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    SKIP_BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    allowed_ids: _containers.RepeatedCompositeFieldContainer[AllowedIds]
+    allowed_tokens: Tensor
+    first_row: int
+    frequency_penalty: _containers.RepeatedScalarFieldContainer[float]
+    hidden: Tensor
+    kept: int
+    logit_bias: _containers.RepeatedCompositeFieldContainer[LogitBias]
+    logits: Tensor
+    logprobs: int
+    logprobs_mode: LogprobsMode
+    min_p: _containers.RepeatedScalarFieldContainer[float]
+    output_tokens: _containers.RepeatedCompositeFieldContainer[TokenList]
+    presence_penalty: _containers.RepeatedScalarFieldContainer[float]
+    probs: Tensor
+    prompt_tokens: _containers.RepeatedCompositeFieldContainer[TokenList]
+    repetition_penalty: _containers.RepeatedScalarFieldContainer[float]
+    skip_bad_rows: bool
+    temperature: _containers.RepeatedScalarFieldContainer[float]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    top_k: _containers.RepeatedScalarFieldContainer[int]
+    top_p: _containers.RepeatedScalarFieldContainer[float]
+    weights: str
+    def __init__(self, probs: _Optional[_Union[Tensor, _Mapping]] = ..., logits: _Optional[_Union[Tensor, _Mapping]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., top_k: _Optional[_Iterable[int]] = ..., top_p: _Optional[_Iterable[float]] = ..., min_p: _Optional[_Iterable[float]] = ..., temperature: _Optional[_Iterable[float]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., allowed_ids: _Optional[_Iterable[_Union[AllowedIds, _Mapping]]] = ..., logit_bias: _Optional[_Iterable[_Union[LogitBias, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., output_tokens: _Optional[_Iterable[_Union[TokenList, _Mapping]]] = ..., repetition_penalty: _Optional[_Iterable[float]] = ..., frequency_penalty: _Optional[_Iterable[float]] = ..., presence_penalty: _Optional[_Iterable[float]] = ..., logprobs: _Optional[int] = ..., logprobs_mode: _Optional[_Union[LogprobsMode, str]] = ..., kept: _Optional[int] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ["bad_rows", "entropy", "kept", "logprobs", "timing", "top_logprobs", "weights"]
+    BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    bad_rows: _containers.RepeatedCompositeFieldContainer[BadRow]
+    entropy: _containers.RepeatedScalarFieldContainer[float]
+    kept: _containers.RepeatedCompositeFieldContainer[KeptSet]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    timing: Timing
+    top_logprobs: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
+    weights: str
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., entropy: _Optional[_Iterable[float]] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., kept: _Optional[_Iterable[_Union[KeptSet, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class ServerLimits(_message.Message):
     __slots__ = ["max_columns", "max_message_bytes", "max_request_bytes", "max_rows", "max_weights_bytes", "stream_window_bytes"]
@@ -278,26 +378,46 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
-    __slots__ = ["dtype", "shape", "store_as"]
+    __slots__ = ["bias", "dtype", "name", "scale", "shape", "soft_cap", "store_as"]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SOFT_CAP_FIELD_NUMBER: _ClassVar[int]
     STORE_AS_FIELD_NUMBER: _ClassVar[int]
+    bias: Tensor
     dtype: DType
+    name: str
+    scale: float
     shape: _containers.RepeatedScalarFieldContainer[int]
+    soft_cap: float
     store_as: DType
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., store_as: _Optional[_Union[DType, str]] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., store_as: _Optional[_Union[DType, str]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ..., scale: _Optional[float] = ..., soft_cap: _Optional[float] = ..., name: _Optional[str] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ["dtype", "id", "names", "shape"]
+    __slots__ = ["age_seconds", "dtype", "has_bias", "id", "idle_seconds", "names", "preloaded", "scale", "shape", "soft_cap"]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    PRELOADED_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SOFT_CAP_FIELD_NUMBER: _ClassVar[int]
+    age_seconds: float
     dtype: DType
+    has_bias: bool
     id: str
+    idle_seconds: float
     names: _containers.RepeatedScalarFieldContainer[str]
+    preloaded: bool
+    scale: float
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    soft_cap: float
+    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., scale: _Optional[float] = ..., soft_cap: _Optional[float] = ..., preloaded: bool = ..., age_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ["copy_us", "kernel_us", "launch_rows", "queue_us", "total_us"]
@@ -319,6 +439,14 @@ class TokenList(_message.Message):
     tokens: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class TopList(_message.Message):
+    __slots__ = ["ids", "scores"]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class TopLogprobs(_message.Message):
     __slots__ = ["logprobs", "tokens"]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -326,6 +454,36 @@ class TopLogprobs(_message.Message):
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class TopRequest(_message.Message):
+    __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "hidden", "n", "skip_bad_rows", "weights"]
+    ALLOWED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    N_FIELD_NUMBER: _ClassVar[int]
+    SKIP_BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    allowed_ids: _containers.RepeatedCompositeFieldContainer[AllowedIds]
+    allowed_tokens: Tensor
+    first_row: int
+    hidden: Tensor
+    n: int
+    skip_bad_rows: bool
+    weights: str
+    def __init__(self, hidden: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., n: _Optional[int] = ..., allowed_tokens: _Optional[_Union[Tensor, _Mapping]] = ..., allowed_ids: _Optional[_Iterable[_Union[AllowedIds, _Mapping]]] = ..., first_row: _Optional[int] = ..., skip_bad_rows: bool = ...) -> None: ...
+
+class TopResponse(_message.Message):
+    __slots__ = ["bad_rows", "rows", "timing", "weights"]
+    BAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    bad_rows: _containers.RepeatedCompositeFieldContainer[BadRow]
+    rows: _containers.RepeatedCompositeFieldContainer[TopList]
+    timing: Timing
+    weights: str
+    def __init__(self, rows: _Optional[_Iterable[_Union[TopList, _Mapping]]] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class WriteTemporary(_message.Message):
     __slots__ = ["data", "id", "offset"]
@@ -338,4 +496,10 @@ class WriteTemporary(_message.Message):
     def __init__(self, id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class LogprobsMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class Priority(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []

@@ -20,6 +20,16 @@ class WarplineServiceStub(object):
                 request_serializer=warpline_dot_v1_dot_warpline__pb2.SampleRequest.SerializeToString,
                 response_deserializer=warpline_dot_v1_dot_warpline__pb2.SampleResponse.FromString,
                 )
+        self.Score = channel.unary_unary(
+                '/warpline.v1.WarplineService/Score',
+                request_serializer=warpline_dot_v1_dot_warpline__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=warpline_dot_v1_dot_warpline__pb2.ScoreResponse.FromString,
+                )
+        self.Top = channel.unary_unary(
+                '/warpline.v1.WarplineService/Top',
+                request_serializer=warpline_dot_v1_dot_warpline__pb2.TopRequest.SerializeToString,
+                response_deserializer=warpline_dot_v1_dot_warpline__pb2.TopResponse.FromString,
+                )
         self.Gemm = channel.unary_stream(
                 '/warpline.v1.WarplineService/Gemm',
                 request_serializer=warpline_dot_v1_dot_warpline__pb2.GemmRequest.SerializeToString,
@@ -63,6 +73,20 @@ class WarplineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Gives the log-probability of one given token for each row, and the row's entropy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Top(self, request, context):
+        """Lists the n largest logits of each row of hidden * transpose(weights), with their ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Gemm(self, request, context):
         """Computes C = A * transpose(B). C comes back in row ranges, in order, each under 4 MiB. There
         is at least one reply, even for zero rows.
@@ -84,6 +108,7 @@ class WarplineServiceServicer(object):
 
     def PutTensor(self, request_iterator, context):
         """Uploads weights. Their id is a hash of their content, so repeating an upload is harmless.
+        A name, if given, moves to them once they are complete.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,6 +142,16 @@ def add_WarplineServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=warpline_dot_v1_dot_warpline__pb2.SampleRequest.FromString,
                     response_serializer=warpline_dot_v1_dot_warpline__pb2.SampleResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=warpline_dot_v1_dot_warpline__pb2.ScoreRequest.FromString,
+                    response_serializer=warpline_dot_v1_dot_warpline__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Top': grpc.unary_unary_rpc_method_handler(
+                    servicer.Top,
+                    request_deserializer=warpline_dot_v1_dot_warpline__pb2.TopRequest.FromString,
+                    response_serializer=warpline_dot_v1_dot_warpline__pb2.TopResponse.SerializeToString,
             ),
             'Gemm': grpc.unary_stream_rpc_method_handler(
                     servicer.Gemm,
@@ -173,6 +208,40 @@ class WarplineService(object):
         return grpc.experimental.unary_unary(request, target, '/warpline.v1.WarplineService/Sample',
             warpline_dot_v1_dot_warpline__pb2.SampleRequest.SerializeToString,
             warpline_dot_v1_dot_warpline__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/warpline.v1.WarplineService/Score',
+            warpline_dot_v1_dot_warpline__pb2.ScoreRequest.SerializeToString,
+            warpline_dot_v1_dot_warpline__pb2.ScoreResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Top(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/warpline.v1.WarplineService/Top',
+            warpline_dot_v1_dot_warpline__pb2.TopRequest.SerializeToString,
+            warpline_dot_v1_dot_warpline__pb2.TopResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
