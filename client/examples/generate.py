@@ -21,6 +21,7 @@ class UnsupportedModelError(Exception):
     """The model's logits are more than `hidden @ head.T`, which is all the server computes."""
 
 
+@torch.no_grad()
 def upload_head(client: warpline.Client, model: Any, prompt: list[int]) -> warpline.Weights:
     """Makes the head resident, and checks that it gives the model's own logits for `prompt`."""
     head, ids = model.get_output_embeddings(), torch.tensor([prompt])

@@ -1,11 +1,14 @@
 """Fixtures that run the built programs as a user would."""
 
+import functools
 import os
 import subprocess
 from pathlib import Path
 
+import libraries
 import pytest
 from harness import ROOT, Certificates, Server, backend
+from scripted import serve_scripted
 
 
 @pytest.fixture(scope="session")
@@ -75,3 +78,15 @@ def triton_client(server):
 
     with triton.InferenceServerClient(server.target) as client:
         yield client
+
+
+@pytest.fixture(params=libraries.LIBRARIES)
+def connect(request, bin_dir):
+    """Makes a client of each library in turn, for the scenarios."""
+    return functools.partial(libraries.connect, request.param, bin_dir)
+
+
+@pytest.fixture
+def scripted():
+    with serve_scripted() as servicer:
+        yield servicer

@@ -2,30 +2,49 @@
 
 import asyncio
 import contextlib
+import functools
+import threading
 
 import warpline
 
 FORMS = ["blocking", "asyncio"]
 
 
-class _Awaited:
-    """An AsyncClient whose methods run to their end."""
+@functools.cache
+def _loop():
+    """It keeps running between calls, as an application's does."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
-    def __init__(self, client, runner):
+
+def wait_for(coroutine):
+    """Runs a coroutine to its end, on the loop that all the tests' AsyncClients share."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+
+
+class _Awaited:
+    """An AsyncClient whose methods run to their end. Any thread may call them."""
+
+    def __init__(self, client):
         self._client = client
-        self._runner = runner
+        _loop()
 
     def __getattr__(self, name):
         method = getattr(self._client, name)
-        return lambda *args, **kwargs: self._runner.run(method(*args, **kwargs))
+        return lambda *args, **kwargs: wait_for(method(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def hold(self, *args, **kwargs):
+        held = self._client.hold(*args, **kwargs)
+        version = wait_for(held.__aenter__())
+        try:
+            yield version
+        finally:
+            wait_for(held.__aexit__(None, None, None))
 
 
-@contextlib.contextmanager
 def connect(form, target, **options):
-    with asyncio.Runner() as runner:
-        if form == "blocking":
-            client = warpline.Client(target, **options)
-        else:
-            client = _Awaited(warpline.AsyncClient(target, **options), runner)
-        with contextlib.closing(client):
-            yield client
+    if form == "blocking":
+        return warpline.Client(target, **options)
+    return contextlib.closing(_Awaited(warpline.AsyncClient(target, **options)))

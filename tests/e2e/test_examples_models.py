@@ -72,13 +72,36 @@ def own_greedy(torch, model, prompt, count, rounded, **options):
     return ids[0, len(prompt) :].tolist()
 
 
+def test_no_gradient_vanishes_silently(torch, client):
+    x, w = torch.ones(2, 3, 8), torch.ones(4, 8, requires_grad=True)
+    handle = client.put(w)
+    with torch.no_grad():
+        detached = client.put(w)
+    calls = [
+        lambda: client.gemm(w, x[0]),
+        lambda: client.gemm(x, w),
+        lambda: client.gemm(x, handle),
+        lambda: client.sample(logits=w, logprobs=0),
+        lambda: client.sample(hidden=x[0], weights=handle, logprobs=0),
+    ]
+    for call in calls:
+        with pytest.raises(warpline.InvalidArgumentError, match=r"detach.*no_grad"):
+            call()
+        with torch.no_grad():
+            call()
+    assert torch.equal(client.gemm(x, detached), torch.full((2, 3, 4), 8, dtype=torch.float16))
+    # Tokens have no gradient to lose.
+    assert len(client.sample(hidden=w, weights=handle).tokens) == 4
+    client.delete(handle)
+
+
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
 def test_torch_tensors(torch, server, name):
     torch.manual_seed(0)
     x = torch.randint(-4, 5, (40, 30)).to(getattr(torch, name)).requires_grad_().T
     assert not x.is_contiguous()
     exact = (x.float() @ x.float().T).detach()
-    with warpline.Client(server.target, piece_bytes=500) as client:
+    with warpline.Client(server.target, piece_bytes=500) as client, torch.no_grad():
         c = client.gemm(x, x)
         assert c.dtype == (torch.bfloat16 if name == "bfloat16" else torch.float16)
         assert torch.equal(c, exact.to(c.dtype))

@@ -1,17 +1,17 @@
-"""The Python client against a real server, compared with NumPy and with plain stubs."""
+"""The Python client against a real server, compared with NumPy: arrays, GEMM and weights."""
 
 import asyncio
 import concurrent.futures
+import contextlib
 import hashlib
 
-import grpc
 import ml_dtypes
 import numpy as np
 import pytest
 import warpline
+from harness import wait_until
 from python_clients import FORMS, connect
-from warpline.v1 import warpline_pb2 as pb
-from warpline.v1 import warpline_pb2_grpc
+from scenarios import ids_on, target_of
 
 # Small enough that the matrices below are cut into many ranges.
 PIECE = 1000
@@ -33,77 +33,6 @@ def client(form, server):
         yield client
 
 
-@pytest.fixture
-def stub(server):
-    with grpc.insecure_channel(server.target) as channel:
-        yield warpline_pb2_grpc.WarplineServiceStub(channel)
-
-
-def random_options(rng):
-    """Some options, shared or per row: as `sample` takes them, and as the proto does."""
-
-    def tokens():
-        return rng.integers(VOCABULARY, size=rng.integers(1, 60)).tolist()
-
-    makers = {
-        "top_k": lambda: int(rng.integers(-1, 30)),
-        "top_p": rng.random,
-        "min_p": lambda: rng.random() / 3,
-        "temperature": lambda: rng.random() * 2,
-        "repetition_penalty": lambda: 0.5 + rng.random() * 3,
-        "frequency_penalty": rng.normal,
-        "presence_penalty": rng.normal,
-        "prompt_tokens": tokens,
-        "output_tokens": tokens,
-        "logit_bias": lambda: {token: rng.normal() for token in tokens()},
-        "allowed_tokens": lambda: rng.integers(2**31, size=-(-VOCABULARY // 32), dtype=np.int32),
-        "step": lambda: int(rng.integers(2**64, dtype=np.uint64)),
-    }
-    ours = {"logprobs": int(rng.integers(4))}
-    if rng.random() < 0.5:
-        ours["seed"] = makers["step"]()
-    else:
-        ours["row_seeds"] = rng.integers(2**64, size=ROWS, dtype=np.uint64)
-    theirs = dict(ours)
-    for name, make in makers.items():
-        if name != "step" and rng.random() < 0.5:
-            continue
-        values = [make() for _ in range(rng.choice([1, ROWS]))]
-        ours[name] = values if len(values) > 1 else values[0]
-        if name == "allowed_tokens":
-            mask = np.array(values)
-            theirs[name] = pb.Tensor(dtype=pb.D_TYPE_I32, shape=mask.shape, data=mask.tobytes())
-        elif name == "logit_bias":
-            theirs[name] = [pb.LogitBias(tokens=v.keys(), values=v.values()) for v in values]
-        elif name.endswith("_tokens"):
-            theirs[name] = [pb.TokenList(tokens=v) for v in values]
-        else:
-            theirs[name] = values
-    return ours, theirs
-
-
-def test_a_cut_call_with_any_options_equals_one_plain_call(client, stub):
-    logits = normal(ROWS, VOCABULARY)
-    tensor = pb.Tensor(dtype=pb.D_TYPE_F32, shape=logits.shape, data=logits.tobytes())
-    rng = np.random.default_rng(0)
-    for _ in range(30):
-        ours, theirs = random_options(rng)
-        result = client.sample(logits=logits, **ours)
-        expected = stub.Sample(pb.SampleRequest(logits=tensor, **theirs))
-        assert result.tokens.tolist() == list(expected.tokens)
-        assert result.seed == ours.get("seed")
-        assert result.logprobs.tolist() == list(expected.logprobs)
-        assert [list(top.items()) for top in result.top_logprobs] == [
-            list(zip(top.tokens, top.logprobs, strict=True)) for top in expected.top_logprobs
-        ]
-        assert len(result.timings) > 1
-
-
-def test_sample_has_every_option_of_the_proto():
-    parameters = warpline.AsyncClient.sample.__annotations__.keys()
-    assert pb.SampleRequest.DESCRIPTOR.fields_by_name.keys() - parameters == {"first_row"}
-
-
 def test_the_core_job_stays_in_the_top_k_and_replays(form, server):
     probs = np.exp(normal(64, 128256))
     with connect(form, server.target) as client:
@@ -120,6 +49,7 @@ LAYOUTS = {
     "float64": lambda x: x.astype(np.float64),
     "float16": lambda x: x.astype(np.float16),
     "bfloat16": lambda x: x.astype(ml_dtypes.bfloat16),
+    "bfloat16 that NumPy loaded": lambda x: x.astype(ml_dtypes.bfloat16).view("V2"),
     "big-endian f16": lambda x: x.astype(">f2"),
     "big-endian f32": lambda x: x.astype(">f4"),
     "big-endian f64": lambda x: x.astype(">f8"),
@@ -144,6 +74,71 @@ def test_every_layout_gives_the_same_results(client, layout):
     client.delete(weights)
 
 
+@pytest.mark.parametrize("leading", [(), (5,), (2, 7), (2, 1, 3), (2, 0)])
+@pytest.mark.parametrize("k", [0, 64])
+def test_gemm_keeps_leading_dimensions(client, leading, k):
+    a, b = np.rint(normal(*leading, k)), np.rint(normal(9, k))
+    for layout in (a, np.asfortranarray(a)):
+        assert np.array_equal(client.gemm(layout, b), a @ b.T)
+
+
+def test_float64_is_checked_as_float32_is(client):
+    """These values are too small for float32 too, so the first rounding must not hide them."""
+    ones, faint = np.ones((3, 4096)), np.full((3, 4096), 1e-300)
+    for a, b, words in [
+        (5 * ones, 5 * ones, "result_dtype"),
+        (ones, faint, "zero"),
+        (faint, ones, "zero"),
+    ]:
+        with pytest.raises(warpline.InvalidArgumentError, match=words):
+            client.gemm(a, b)
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [">f2", ml_dtypes.bfloat16, np.float32, ">f4", np.float64])
+def test_an_unchanged_array_is_uploaded_again(client, dtype, stored):
+    """The client works out the id first, so it must round as the server does."""
+    b = normal(40, 32) * np.logspace(-9, 3, 32)
+    b[0, :5] = np.nan, -np.nan, np.inf, -np.inf, -0.0
+    weights = client.put(b.astype(dtype), f32_as=stored)
+    client.delete(weights)
+    assert client.gemm(np.ones(32), weights).shape == (40,)
+    client.delete(weights)
+
+
+def test_a_changed_array_fails_no_call_while_a_replica_has_the_original(form, start_server):
+    servers, a, b = (
+        [start_server(), start_server()],
+        np.rint(normal(40, 64)),
+        np.rint(normal(9, 64)),
+    )
+    expected = a @ b.T
+    with warpline.Client(servers[0].target) as client:
+        weights = client.put(b)
+    b += 1
+    with connect(form, target_of(servers), piece_bytes=PIECE, connections=1) as client:
+        wait_until(lambda: client.info().replica != client.info().replica)
+        for rows in (1, 1, 40):
+            assert np.array_equal(client.gemm(a[:rows], weights), expected[:rows])
+    assert ids_on(servers[1]) == []
+
+
+def test_a_name_may_come_back_with_another_shape(form, start_server, tmp_path):
+    target = "127.0.0.1:0"
+    with contextlib.ExitStack() as stack:
+        client = None
+        for shape in [(5, 8), (900, 16), (7, 16)]:
+            a, b = np.rint(normal(3, shape[1])), np.rint(normal(*shape))
+            np.save(tmp_path / "head.npy", b)
+            server = start_server("--preload", f"head={tmp_path}/head.npy", "--listen", target)
+            target = server.target
+            client = client or stack.enter_context(connect(form, target, piece_bytes=PIECE))
+            assert np.array_equal(client.gemm(a, "head"), a @ b.T)
+            with pytest.raises(ValueError, match=rf"a is \[3, 4\] but b is \[{shape[0]}, "):
+                client.gemm(a[:, :4], "head")
+            server.kill()
+
+
 def test_one_row_and_no_rows(client):
     assert client.sample([0.0, 0.0, 1.0]).tokens.tolist() == [2]
     assert client.sample(np.ones((0, 5)), top_k=3).tokens.shape == (0,)
@@ -166,15 +161,6 @@ def test_more_rows_than_one_request_may_have(form, server):
         rows = client.info().limits.max_rows + 1
         probs = np.broadcast_to(np.float16([0, 1]), (rows, 2))
         assert client.sample(probs).tokens.sum() == rows
-
-
-def test_masks_of_bools_and_empty_token_lists(client):
-    allowed = np.eye(ROWS, VOCABULARY, 60, dtype=bool)
-    logits = normal(ROWS, VOCABULARY)
-    for mask in (allowed, np.asfortranarray(allowed)):
-        result = client.sample(logits=logits, allowed_tokens=mask, output_tokens=[])
-        assert result.tokens.tolist() == list(range(60, 60 + ROWS))
-    assert set(client.sample(logits=logits, allowed_tokens=allowed[0]).tokens) == {60}
 
 
 def test_long_token_lists_count_towards_the_size_of_a_range(form, start_server):
@@ -204,15 +190,6 @@ def test_results_count_towards_the_size_of_a_range(form, start_server):
         assert (client.gemm(a, b, result_dtype="float32") == 1).all()
 
 
-def test_a_mask_of_bools_must_match_the_vocabulary(client):
-    """These lengths fill the same number of words, so the server cannot tell."""
-    head = normal(VOCABULARY, 8)
-    for inputs in ({"logits": head.T}, {"hidden": head, "weights": head}):
-        for length in (VOCABULARY - 1, VOCABULARY + 1):
-            with pytest.raises(ValueError, match=f"got {length} bools for a vocabulary of 100"):
-                client.sample(**inputs, allowed_tokens=np.ones(length, bool))
-
-
 @pytest.mark.parametrize(("name", "ulp"), [("f16", 2.0**-10), ("bf16", 2.0**-7)])
 def test_a_float64_operand_is_rounded_once(client, name, ulp):
     dtype = np.float16 if name == "f16" else ml_dtypes.bfloat16
@@ -231,53 +208,24 @@ def test_a_float64_operand_is_rounded_once(client, name, ulp):
     assert ours.top_logprobs == exact.top_logprobs
 
 
-def test_bad_rows_keep_their_numbers(client):
-    probs = np.eye(ROWS, VOCABULARY)
-    probs[[7, 11], 3] = np.nan
-    with pytest.raises(warpline.InvalidArgumentError, match="row 7"):
-        client.sample(probs)
-    result = client.sample(probs, skip_bad_rows=True)
-    assert result.tokens.tolist() == [-1 if row in (7, 11) else row for row in range(ROWS)]
-    assert list(result.bad_rows) == [7, 11]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"probs": None}, "exactly one of"),
-        ({"logits": [1.0]}, "exactly one of"),
-        ({"weights": "head"}, "both hidden and weights"),
-        ({"probs": np.ones((2, 2, 2))}, r"probs: shape \[2, 2, 2\]"),
-        ({"probs": np.ones((2, 1, 2))}, r"\[:, -1\] takes"),
-        ({"probs": "probs.npy"}, "probs: expected an array"),
-        ({"seed": [1] * ROWS, "step": 0}, "row_seeds takes"),
-        ({"probs": np.ones(2, np.int16)}, "probs: dtype is int16"),
-        ({"probs": [[1.0], [1.0, 2.0]]}, "probs: "),
-        ({"probs": [1e300]}, "probs: a finite value does not fit"),
-        ({"top_k": [1] * (ROWS + 1)}, "top_k: got 14 values for 13 rows"),
-        ({"top_k": 0.5}, "top_k: "),
-        ({"top_k": "50"}, "top_k: "),
-        ({"top_k": np.ones((ROWS, 2), int)}, "top_k: "),
-        ({"top_p": -1}, "top_p"),
-        ({"temperature": 2}, "temperature"),
-        ({"seed": 1}, "step"),
-        ({"seed": -1, "step": 0}, "seed: "),
-        ({"row_seeds": 1, "step": 0}, "row_seeds: got 1 values for 13 rows"),
-        ({"logit_bias": [1.0]}, "logit_bias: "),
-        ({"allowed_tokens": [1, 2, 3]}, "allowed_tokens: got int64"),
-    ],
-)
-def test_a_wrong_sampling_argument_is_named(client, arguments, message):
-    with pytest.raises(warpline.InvalidArgumentError, match=message):
-        client.sample(**{"probs": np.ones((ROWS, VOCABULARY)), **arguments})
-
-
 def test_a_wrong_gemm_argument_is_named(client):
     a = normal(30, 64)
     with pytest.raises(ValueError, match=r"a is \[30, 64\] but b is \[64, 30\]"):
         client.gemm(a, a.T)
     with pytest.raises(ValueError, match="result_dtype: int8"):
         client.gemm(a, a, result_dtype="int8")
+    for call, message in [
+        (lambda: client.gemm(a, a, first_row=-1), "first_row: got -1"),
+        (lambda: client.gemm(a, ""), "b: got ''; expected an id or a name"),
+        (lambda: client.gemm(np.float32(1), a), r"a: shape \[\]"),
+        (lambda: client.gemm("a.npy", a), "a: expected an array"),
+        (lambda: client.gemm(np.ma.masked_less(a, 0), a), "a: a masked array"),
+        (lambda: client.gemm(a, a, timeout="1"), "timeout: '1'"),
+        (lambda: client.put(a, f32_as="float32"), "f32_as: got float32"),
+        (lambda: client.delete(a), "weights: got array"),
+    ]:
+        with pytest.raises(warpline.InvalidArgumentError, match=message):
+            call()
     with pytest.raises(warpline.NotFoundError, match="misspelt"):
         client.gemm(a, "misspelt")
     for send in (client.put, lambda b: client.gemm(a, b)):
@@ -337,6 +285,7 @@ def test_the_life_of_weights(form, start_server, tmp_path):
         b[0, 0] += 1
         with pytest.raises(warpline.FailedPreconditionError, match="changed since put"):
             client.gemm(b, weights)
+        assert client.list() == [head]
 
 
 def test_threads_and_tasks_can_share_a_client(server):
@@ -359,12 +308,3 @@ def test_threads_and_tasks_can_share_a_client(server):
 
     for a, first, second in zip(inputs, from_threads, asyncio.run(main()), strict=True):
         assert first.tolist() == second.tolist() == (a @ b.T).tolist()
-
-
-def test_calls_wait_out_a_full_server(form, start_server):
-    server = start_server("--max-message-bytes", "1MiB", "--max-admitted-bytes", "4MiB")
-    a, b = np.rint(normal(2000, 256)), np.rint(normal(2048, 256))
-    with connect(form, server.target, piece_bytes=2**19, connections=16, retry_for=60) as client:
-        for right in (b, client.put(b)):
-            assert np.array_equal(client.gemm(a, right, result_dtype="float32"), a @ b.T)
-    assert server.metric("warpline_requests_total", code="RESOURCE_EXHAUSTED") > 0

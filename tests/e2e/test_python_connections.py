@@ -1,15 +1,18 @@
 """How the Python client reaches a server: targets, TLS and options."""
 
 import contextlib
+import os
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import warpline
 from harness import Certificates, wait_until
 from python_clients import FORMS, connect
+from warpline._target import is_local
 
 either_form = pytest.mark.parametrize("form", FORMS)
 
@@ -74,10 +77,58 @@ def test_tls_without_a_client_certificate(form, start_server, certificates):
         assert client.sample([0.0, 1.0]).tokens.tolist() == [1]
 
 
+@either_form
+def test_old_connections_close_after_a_rotation(form, start_server, certificates, tmp_path):
+    server = start_server(*certificates.server_flags)
+    cert = Path(shutil.copy(certificates.client_cert, tmp_path))
+    tls = warpline.Tls(certificates.ca, cert, certificates.client_key)
+
+    def sockets():
+        """Those of the server, which has no other client."""
+        links = set()
+        for descriptor in Path(f"/proc/{server.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                links.add(os.readlink(descriptor))
+        return {link for link in links if link.startswith("socket:")}
+
+    listening = sockets()
+    with connect(form, server.target, tls=tls, connections=3, piece_bytes=1) as client:
+
+        def connections():
+            assert client.sample(np.eye(3)).tokens.tolist() == [0, 1, 2]
+            return sockets() - listening
+
+        first = connections()
+        cert.write_text(cert.read_text() + "\n")
+        wait_until(lambda: len(now := connections()) == 3 and not now & first)
+
+
+def test_a_certificate_that_expires_in_use_is_named(start_server, certificates):
+    server = start_server(*certificates.server_flags)
+    tls = warpline.Tls(certificates.ca, *certificates.dated("brief", -60, 3))
+    with warpline.Client(server.target, tls=tls) as client:
+        time.sleep(4)
+        with pytest.raises(warpline.UnavailableError, match="brief.crt' expired at"):
+            client.info()
+
+
+def test_which_targets_are_local():
+    """The scenarios show that these bypass a proxy."""
+    local = ["127.8.0.1:1", "LOCALHOST.:1", "a.localhost", "[::1]:1", "::1", "0.0.0.0:1", "unix:s"]
+    local += ["[::ffff:127.0.0.1]:1", "ipv6:[::1]:1,[::1]:2", "dns:localhost:1", "unix-abstract:s"]
+    others = ["localhost.test:1", "notlocalhost:1", "192.0.2.1:1", "dns://127.0.0.1:53/a.test:1"]
+    assert list(filter(is_local, local + others)) == local
+
+
 def test_wrong_client_options_are_named(server, certificates):
     for options, message in [
         ({"connections": 0}, "connections: 0"),
         ({"piece_bytes": 0}, "piece_bytes: 0"),
+        ({"piece_bytes": 1.5}, "piece_bytes: 1.5"),
+        ({"retry_for": float("nan")}, "retry_for: nan"),
+        ({"metadata": {"X-Request-Id": "1"}}, "metadata 'X-Request-Id'"),
+        ({"metadata": {"x-request-id": 1}}, "metadata 'x-request-id'"),
+        ({"target": ""}, "target: got ''"),
         ({"target": f"http://{server.target}"}, "is a URL"),
         ({"tls": True}, "tls: got True"),
         ({"tls": warpline.Tls(cert=certificates.client_cert)}, "both cert and key"),

@@ -1,231 +1,134 @@
-"""The Python client against a scripted server: what it sends, and what it does about failures."""
+"""What is particular to Python when things go wrong: exceptions, tasks, forks and exiting."""
 
 import asyncio
-import concurrent.futures
 import pickle
 import random
-import socket
-import struct
+import subprocess
+import sys
+import textwrap
 import threading
 
 import grpc
 import numpy as np
 import pytest
 import warpline
+from harness import ROOT
 from python_clients import FORMS, connect
+from scenarios import in_background, one_hot
+from scripted import BUSY, Failure
 from warpline import _wire
 from warpline.v1 import warpline_pb2 as pb
-from warpline.v1 import warpline_pb2_grpc
 
-Code = grpc.StatusCode
-BUSY = (Code.RESOURCE_EXHAUSTED, "--max-admitted-bytes is reached; try again")
-STOPPING = (Code.UNAVAILABLE, "stopping")
 PROBS = np.ones((12, 4), np.float32)
-ONE_ROW = PROBS[0].nbytes
 
 both_forms = pytest.mark.parametrize("form", FORMS)
 
 
-class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
-    """Answers each row with its number, unless `fail(request)` gives a code and a message."""
-
-    def __init__(self):
-        self.fail = lambda request: None
-        self.requests = []
-        self.peers = set()
-        self.metadata = None
-        self.ended = threading.Event()
-
-    def Sample(self, request, context):
-        self.requests.append(request)
-        self.peers.add(context.peer())
-        self.metadata = dict(context.invocation_metadata())
-        context.add_callback(self.ended.set)
-        if failure := self.fail(request):
-            context.abort(*failure)
-        first = request.first_row
-        return pb.SampleResponse(tokens=range(first, first + request.probs.shape[0]))
-
-    def Run(self, requests, context):
-        """Takes uploads of one piece."""
-        for request in requests:
-            if request.put.HasField("header"):
-                continue
-            self.requests.append(request)
-            reply = pb.RunResponse(tag=request.tag, done=True)
-            if (failure := self.fail(request)) == STOPPING:
-                context.abort(*failure)
-            elif failure:
-                reply.error.code, reply.error.message = failure[0].value[0], failure[1]
-            else:
-                reply.put.tensor.CopyFrom(pb.TensorInfo(id="stored", dtype=pb.D_TYPE_F16))
-            yield reply
-
-    def fail_with(self, *failures):
-        left = list(failures)
-        self.fail = lambda request: left.pop(0) if left else None
-
-
-@pytest.fixture
-def scripted():
-    servicer = Scripted()
-    server = grpc.server(concurrent.futures.ThreadPoolExecutor(16))
-    warpline_pb2_grpc.add_WarplineServiceServicer_to_server(servicer, server)
-    servicer.target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield servicer
-    server.stop(0).wait()
-
-
-@both_forms
-def test_ranges_share_a_seed_and_take_several_connections(form, scripted):
-    options = {"connections": 3, "piece_bytes": ONE_ROW, "metadata": {"x-request-id": "r1"}}
-    # No range is answered until three are under way.
-    together = threading.Barrier(3, timeout=30)
-    scripted.fail = lambda request: together.wait() < 0
-    with connect(form, scripted.target, **options) as client:
-        result = client.sample(PROBS)
-    assert result.tokens.tolist() == list(range(12))
-    assert {(r.seed, tuple(r.step)) for r in scripted.requests} == {(result.seed, (0,))}
-    assert len(scripted.peers) == 3
-    assert scripted.metadata["x-request-id"] == "r1"
-
-
-@both_forms
-def test_passing_failures_are_retried_with_the_same_request(form, scripted):
-    scripted.fail_with(STOPPING, BUSY, (Code.CANCELLED, "CANCELLED"), BUSY)
-    with connect(form, scripted.target) as client:
-        assert len(client.sample(PROBS).tokens) == 12
-    assert scripted.requests == [scripted.requests[0]] * 5
-
-
-@both_forms
-def test_an_upload_is_retried_on_its_stream_and_on_a_new_one(form, scripted):
-    scripted.fail_with(BUSY, STOPPING)
-    with connect(form, scripted.target) as client:
-        assert client.put(PROBS).id == "stored"
-    assert [request.tag for request in scripted.requests] == [0, 1, 0]
-
-
-@both_forms
-@pytest.mark.parametrize(
-    ("code", "kind"),
-    [
-        (Code.INVALID_ARGUMENT, warpline.InvalidArgumentError),
-        (Code.NOT_FOUND, warpline.NotFoundError),
-        (Code.FAILED_PRECONDITION, warpline.FailedPreconditionError),
-        (Code.RESOURCE_EXHAUSTED, warpline.ResourceExhaustedError),
-        (Code.DEADLINE_EXCEEDED, warpline.DeadlineExceededError),
-        (Code.INTERNAL, warpline.Error),
-    ],
-)
-@pytest.mark.parametrize("method", ["sample", "put"])
-def test_other_failures_are_raised_at_once(form, code, kind, method, scripted):
-    scripted.fail = lambda request: (code, "the cause")
-    with connect(form, scripted.target) as client, pytest.raises(kind, match="the cause") as raised:
-        getattr(client, method)(PROBS)
-    assert len(scripted.requests) == 1
-    copy = pickle.loads(pickle.dumps(raised.value))
-    assert (type(copy), copy.code, str(copy)) == (kind, code, str(raised.value))
-
-
-@both_forms
-def test_retries_back_off_and_end_with_the_timeout_or_retry_for(form, scripted):
-    scripted.fail = lambda request: BUSY
-    with connect(form, scripted.target) as client, pytest.raises(TimeoutError):
-        client.sample(PROBS, timeout=0.2)
-    assert len(scripted.requests) < 10
-    with (
-        connect(form, scripted.target, retry_for=0.05) as client,
-        pytest.raises(warpline.ResourceExhaustedError, match="max-admitted-bytes"),
-    ):
-        client.sample(PROBS)
-
-
-@both_forms
-def test_retry_for_is_not_spent_again_on_a_new_stream(form, scripted):
-    scripted.fail = lambda request: BUSY
-    with (
-        connect(form, scripted.target, retry_for=0.05) as client,
-        pytest.raises(warpline.ResourceExhaustedError, match="max-admitted-bytes"),
-    ):
-        client.put(PROBS)
-    assert [request.tag for request in scripted.requests].count(0) == 1
-
-
-@both_forms
-def test_the_earliest_failing_range_gives_the_error(form, scripted):
-    later_failed = threading.Event()
-
-    def fail(request):
-        if request.first_row == 0:
-            later_failed.wait(30)
-        later_failed.set()
-        return Code.INVALID_ARGUMENT, f"row {request.first_row}"
-
-    scripted.fail = fail
-    with (
-        connect(form, scripted.target, connections=2, piece_bytes=ONE_ROW) as client,
-        pytest.raises(ValueError, match="row 0"),
-    ):
-        client.sample(PROBS)
-    assert len(scripted.requests) == 2
+def run_program(text, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(text), *map(str, arguments)]
+    environment = {"PYTHONPATH": str(ROOT / "client/python")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @both_forms
 @pytest.mark.parametrize("method", ["sample", "put"])
-def test_a_silent_server_meets_the_timeout(form, method, scripted):
-    release = threading.Event()
-    scripted.fail = lambda request: release.wait(30) and None
-    with connect(form, scripted.target) as client, pytest.raises(warpline.DeadlineExceededError):
-        getattr(client, method)(PROBS, timeout=0.1)
-    release.set()
-
-
-@both_forms
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda client: client.sample(PROBS, timeout=30),
-        lambda client: client.gemm(PROBS, PROBS, timeout=30),
-    ],
-)
-def test_a_target_that_never_answered_is_not_waited_for(form, call):
-    with socket.socket() as not_listening:
-        not_listening.bind(("127.0.0.1", 0))
-        target = f"127.0.0.1:{not_listening.getsockname()[1]}"
+def test_an_error_says_whether_it_may_pass_and_can_be_pickled(form, method, scripted):
+    for failure in (BUSY, BUSY._replace(retryable=False), Failure(grpc.StatusCode.INTERNAL, "bug")):
+        scripted.fail = lambda request, failure=failure: failure
         with (
-            connect(form, target, retry_for=3600, piece_bytes=ONE_ROW) as client,
-            pytest.raises(warpline.UnavailableError, match=f"{target} is unavailable"),
+            connect(form, scripted.target, retry_for=0) as client,
+            pytest.raises(warpline.Error) as raised,
         ):
-            call(client)
+            getattr(client, method)(PROBS)
+        copy = pickle.loads(pickle.dumps(raised.value))
+        assert (type(copy), str(copy)) == (type(raised.value), str(raised.value))
+        assert (copy.code, copy.retryable) == (failure.code, failure.retryable)
 
 
 @both_forms
-@pytest.mark.parametrize("method", ["sample", "gemm", "put"])
-def test_a_write_that_fills_the_socket_meets_the_timeout(form, method):
-    """The peer opens HTTP/2's windows wide and reads nothing, as a frozen server may."""
-    settings = struct.pack(">IBIHI", 6 << 8 | 4, 0, 0, 4, 2**30)
-    window_update = struct.pack(">IBII", 4 << 8 | 8, 0, 0, 2**30)
-    returned = threading.Event()
+def test_large_calls_leave_half_of_a_servers_receive_slots(form, scripted):
+    """A slot is for a unary request. The other 16 ranges must come on streams, without waiting."""
+    together = threading.Barrier(24, timeout=30)
+    scripted.fail = lambda request: together.wait() < 0
+    probs = one_hot(8, 2**15)
+    with connect(form, scripted.target, piece_bytes=probs[0].nbytes) as client:
+        for call in [in_background(client.sample, probs) for _ in range(3)]:
+            assert call.result().tokens.tolist() == list(range(8))
+    assert scripted.unary_calls == 8
 
-    def freeze():
-        with listener.accept()[0] as peer:
-            peer.sendall(settings + window_update)
-            return returned.wait(10)
 
-    arguments = [np.zeros((32, 2**17), np.float32), *(["head"] if method == "gemm" else [])]
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        concurrent.futures.ThreadPoolExecutor(1) as thread,
-    ):
-        listener.settimeout(30)
-        still_frozen = thread.submit(freeze)
-        with connect(form, f"127.0.0.1:{listener.getsockname()[1]}", piece_bytes=2**24) as client:
-            with pytest.raises(warpline.DeadlineExceededError):
-                getattr(client, method)(*arguments, timeout=0.3)
-            returned.set()
-        assert still_frozen.result()
+def test_a_fork_gets_a_working_client_or_a_clear_error(server):
+    program = """
+        import asyncio, os, sys, warpline
+
+        used, unused = warpline.Client(sys.argv[1]), warpline.Client(sys.argv[1])
+        used_async = warpline.AsyncClient(sys.argv[1])
+        used.sample([0.0, 1.0])
+        if sys.argv[2] == "asyncio":
+            asyncio.run(used_async.info())
+        if os.fork() == 0:
+            try:
+                asyncio.run(used_async.info()) if sys.argv[2] == "asyncio" else used.info()
+            except RuntimeError as error:
+                print("fork" in str(error))
+            used.close()
+            if sys.argv[2] == "blocking":
+                print(unused.sample([0.0, 1.0]).tokens)
+            sys.exit()
+        print(os.wait()[1], used.sample([1.0, 0.0]).tokens)
+    """
+    assert run_program(program, server.target, "blocking") == "True\n[1]\n0 [0]\n"
+    assert run_program(program, server.target, "asyncio") == "True\n0 [0]\n"
+
+
+def test_an_async_client_names_a_second_event_loop(server):
+    program = """
+        import asyncio, sys, warpline
+
+        client = warpline.AsyncClient(sys.argv[1])
+        asyncio.run(client.info())
+        try:
+            asyncio.run(client.info())
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "another event loop" in run_program(program, server.target)
+
+
+@both_forms
+@pytest.mark.parametrize("ending", ["close", "exit"])
+def test_a_stuck_write_does_not_keep_the_process(form, ending, start_server, tmp_path):
+    program = """
+        import asyncio, inspect, os, signal, sys, numpy, warpline
+
+        target, pid, form, ending = sys.argv[1:]
+        client = (warpline.Client if form == "blocking" else warpline.AsyncClient)(target)
+
+        async def done(returned):
+            return await returned if inspect.isawaitable(returned) else returned
+
+        async def main():
+            probs = numpy.ones((32, 2**17), "f4")
+            for _ in range(3):
+                await done(client.sample(probs))
+            os.kill(int(pid), signal.SIGSTOP)
+            for method in (client.sample, client.put):
+                try:
+                    await done(method(probs, timeout=0.2))
+                except TimeoutError:
+                    print("late")
+            if ending == "close":
+                await done(client.close())
+
+        asyncio.run(main())
+    """
+    server = start_server("--listen", f"unix:{tmp_path}/s")
+    try:
+        assert run_program(program, server.target, server.pid, form, ending) == "late\nlate\n"
+    finally:
+        server.kill()
 
 
 def test_cancelling_a_task_cancels_its_rpc(scripted):

@@ -92,7 +92,9 @@ def test_it_works_with_its_oldest_dependencies(bin_dir, tmp_path):
     oldest = [re.sub(">=", "==", requirement) for requirement in PROJECT["dependencies"]]
     needed = ["--requirement", ROOT / "tests/requirements.txt"]
     run(tmp_path / "bin/pip", "install", "--only-binary", ":all:", *oldest, *needed)
-    topics = ("", "_connections", "_faults", "_replicas")
-    suites = [Path(__file__).with_name(f"test_python{topic}.py") for topic in topics]
+    folder = Path(__file__).parent
+    topics = ("", "_connections", "_faults", "_options")
+    suites = [folder / f"test_python{topic}.py" for topic in topics]
+    suites += [*folder.glob("test_scenarios*.py"), "-k", "not cpp"]
     environment = {**os.environ, "WARPLINE_BIN": str(bin_dir)}
     assert " passed" in run(tmp_path / "bin/pytest", "-q", *suites, env=environment, cwd=ROOT)

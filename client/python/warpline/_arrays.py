@@ -1,5 +1,6 @@
 """Turns callers' arrays and tensors into matrices, and cuts those into row ranges."""
 
+import math
 import os
 import sys
 from typing import Any, cast
@@ -15,6 +16,7 @@ from warpline.v1 import warpline_pb2 as pb
 Array = NDArray[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_RAW_PAIR = np.dtype("V2")
 NUMPY_TYPES: dict[int, np.dtype[Any]] = {
     pb.D_TYPE_F32: np.dtype("<f4"),
     pb.D_TYPE_F16: np.dtype("<f2"),
@@ -32,15 +34,31 @@ def _torch_of(value: object) -> Any:
     return torch if torch and isinstance(value, torch.Tensor) else None
 
 
+def gradients_are_on() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.is_grad_enabled())
+
+
+def wants_gradient(value: Any) -> bool:
+    """Whether autograd would follow `value` through an operation of torch's own."""
+    return bool(_torch_of(value) and value.requires_grad and gradients_are_on())
+
+
 def as_array(name: str, value: Any) -> Array:
     """A view of `value`, where it has memory to share."""
+    if type(value) is np.ndarray and value.dtype.kind != "V":
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"{name}: a masked array's mask would be lost; use its filled()")
     try:
         if not (torch := _torch_of(value)):
-            return np.asarray(value)
+            array = np.asarray(value)
+            # A .npy file has no name for bfloat16, so NumPy loads one as two raw bytes.
+            return array.view(BFLOAT16) if array.dtype == _RAW_PAIR else array
         if value.dtype == torch.bfloat16:
             return cast(Array, np.asarray(value.detach().view(torch.int16)).view(BFLOAT16))
         return np.asarray(value.detach())
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
 
 
@@ -54,11 +72,25 @@ def like(model: object, array: Array) -> Any:
 
 
 def _round_to_odd(exact: Array, nearest: Array) -> None:
-    """Changes float32 `nearest` so that it rounds to 16 bits as float64 `exact` itself would."""
+    """Changes float32 `nearest` so that it rounds to 16 bits as float64 `exact` itself would.
+
+    No value becomes zero here, so the server can still tell when its rounding leaves only zeros.
+    """
     inexact, too_large = nearest != exact, np.abs(nearest) > np.abs(exact)
     bits = nearest.view(np.uint32)
     bits -= too_large
     bits |= inexact
+
+
+def as_rows(name: str, value: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+    """An operand of shape [..., K] as a matrix of K columns, and its leading dimensions."""
+    if not isinstance(value, str | os.PathLike):
+        value = as_array(name, value)
+        if value.ndim > 0:
+            *leading, columns = value.shape
+            rows = value.reshape(math.prod(leading), columns)
+            return as_matrix(name, rows, operand=True), tuple(leading)
+    return as_matrix(name, value, operand=True), ()
 
 
 def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
@@ -86,7 +118,7 @@ def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
         raise InvalidArgumentError(
             f"{name}: dtype is {array.dtype}; expected float16, bfloat16, float32 or float64"
         )
-    return np.atleast_2d(array)
+    return array if array.ndim == 2 else array[None]
 
 
 def wire_type(name: str, dtype: DTypeLike) -> pb.DType:
@@ -95,7 +127,7 @@ def wire_type(name: str, dtype: DTypeLike) -> pb.DType:
         dtype = str(dtype).removeprefix("torch.")
     try:
         return _WIRE_TYPES[np.dtype(dtype).type]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise InvalidArgumentError(f"{name}: {dtype} is not float16, bfloat16 or float32") from None
 
 

@@ -1,24 +1,37 @@
 """The public clients. AsyncClient has the methods, and Client runs the same ones to their end."""
 
 import builtins
+import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from warpline._arrays import BFLOAT16, Array, as_matrix, like, wire_type
+from warpline._arrays import (
+    BFLOAT16,
+    Array,
+    as_matrix,
+    as_rows,
+    gradients_are_on,
+    like,
+    wants_gradient,
+    wire_type,
+)
 from warpline._call import Call
 from warpline._dispatch import dispatch
 from warpline._errors import InvalidArgumentError
 from warpline._gemm import GemmJob
+from warpline._hold import hold_everywhere
+from warpline._options import check_first_row
 from warpline._pool import Pool
 from warpline._replicas import ask_each
+from warpline._rpc import unary
 from warpline._runtime import Asyncio, Blocking, Runtime, run
-from warpline._sampling import LogitBias, SampleJob, SampleResult
+from warpline._sampling import LogitBias, PerRow, SampleJob, SampleResult
 from warpline._stream import Stream
 from warpline._tls import Tls
+from warpline._watchdog import Watchdog
 from warpline._weights import Source, Weights, describe, upload
 from warpline.v1 import warpline_pb2 as pb
 
@@ -63,20 +76,37 @@ class _Connected:
             retry_for=retry_for,
             metadata=metadata,
         )
+        self._pool.on_first_use(Watchdog(self._pool).start)
+
+
+def _name_of(argument: str, weights: str | Weights) -> str:
+    name = weights.id if isinstance(weights, Weights) else weights
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise InvalidArgumentError(f"{argument}: got {name!r:.80}; expected an id or a name")
+    return name
 
 
 def _operand(name: str, value: str | Weights | ArrayLike, left: Array) -> str | Weights | Source:
-    if isinstance(value, str | Weights):
+    if isinstance(value, str):
+        return _name_of(name, value)
+    if isinstance(value, Weights):
         return value
     f32_as = pb.D_TYPE_BF16 if left.dtype == BFLOAT16 else pb.D_TYPE_F16
     return Source(as_matrix(name, value, operand=True), f32_as)
 
 
-def _vocabulary(rows: Array, head: str | Weights | Source | None) -> int | None:
-    """None if only the server knows it."""
-    if isinstance(head, str):
-        return None
-    return int(rows.shape[1]) if head is None else head.shape[0]
+def _refuse_gradients(result: str, inputs: Mapping[str, Any]) -> None:
+    """Raises if autograd expects a gradient to flow from `result` back to one of `inputs`."""
+    if not gradients_are_on():
+        return
+    for name, value in inputs.items():
+        was_put_so = isinstance(value, Weights) and value._source and value._source.wants_gradient
+        if was_put_so or wants_gradient(value):
+            raise InvalidArgumentError(
+                f"{name}: {'the tensor that was put' if was_put_so else 'the tensor'} requires "
+                f"grad, but no gradient flows back through {result}; detach() it, or call under "
+                "torch.no_grad()"
+            )
 
 
 class AsyncClient(_Connected):
@@ -95,39 +125,46 @@ class AsyncClient(_Connected):
         logits: ArrayLike | None = None,
         hidden: ArrayLike | None = None,
         weights: str | Weights | ArrayLike | None = None,
-        top_k: ArrayLike | None = None,
-        top_p: ArrayLike | None = None,
-        min_p: ArrayLike | None = None,
-        temperature: ArrayLike | None = None,
+        top_k: PerRow | None = None,
+        top_p: PerRow | None = None,
+        min_p: PerRow | None = None,
+        temperature: PerRow | None = None,
         seed: int | None = None,
-        row_seeds: ArrayLike | None = None,
-        step: ArrayLike | None = None,
-        allowed_tokens: ArrayLike | None = None,
+        row_seeds: PerRow | None = None,
+        step: PerRow | None = None,
+        allowed_tokens: PerRow | None = None,
+        allowed_ids: PerRow | Set[int] | None = None,
+        allowed_bitmask: PerRow | None = None,
         logit_bias: LogitBias | None = None,
-        prompt_tokens: ArrayLike | None = None,
-        output_tokens: ArrayLike | None = None,
-        repetition_penalty: ArrayLike | None = None,
-        frequency_penalty: ArrayLike | None = None,
-        presence_penalty: ArrayLike | None = None,
+        prompt_tokens: PerRow | None = None,
+        output_tokens: PerRow | None = None,
+        repetition_penalty: PerRow | None = None,
+        frequency_penalty: PerRow | None = None,
+        presence_penalty: PerRow | None = None,
         logprobs: int | None = None,
         skip_bad_rows: bool = False,
+        first_row: int | None = None,
         timeout: float | None = None,
     ) -> SampleResult:
         """Draws a token for each row of `probs`, of `logits`, or of `hidden @ weights.T`.
 
-        Options from `top_k` to `presence_penalty` take one value, or one for each row. None is off.
+        Options from `top_k` to `presence_penalty` take one value, or one for each row. None is
+        off, for the call or for one row. In lists of ids, negative ones are padding.
 
         Args:
             weights: With `hidden`: [V, K], as `b` in `gemm`.
             seed: One for the call; needs `step`. Without it or `row_seeds`, a fresh one is picked.
             row_seeds: One for each row, so that a row draws alike in any batch; needs `step`.
             step: The position in the decode loop.
-            allowed_tokens: A bool for each token, or int32 words of 32 tokens, low bit first.
+            allowed_tokens: The tokens that may be drawn, as a bool for each token.
+            allowed_ids: The same, as a list of ids.
+            allowed_bitmask: The same, as an array of 32- or 64-bit words, low bit first.
             logit_bias: Values to add to logits, by token id.
             prompt_tokens: Ids that get the repetition penalty.
             output_tokens: Ids that get all three penalties.
             logprobs: Returns each token's log-probability, and this many of the likeliest tokens.
             skip_bad_rows: A row with NaN, +inf or no mass gives -1 instead of failing the call.
+            first_row: The rows draw, and are numbered, as if they began here in a larger batch.
         """
         call = Call(self._pool, timeout)
         inputs = {"probs": probs, "logits": logits, "hidden": hidden}
@@ -136,6 +173,8 @@ class AsyncClient(_Connected):
             raise InvalidArgumentError("sample: give exactly one of probs, logits and hidden")
         if (hidden is None) != (weights is None):
             raise InvalidArgumentError("sample: give both hidden and weights, or neither")
+        if logprobs is not None:
+            _refuse_gradients("logprobs", {**inputs, "weights": weights})
         rows = as_matrix(*given[0], operand=hidden is not None)
         head = None if weights is None else _operand("weights", weights, rows)
         options = {
@@ -147,6 +186,8 @@ class AsyncClient(_Connected):
             "row_seeds": row_seeds,
             "step": step,
             "allowed_tokens": allowed_tokens,
+            "allowed_ids": allowed_ids,
+            "allowed_bitmask": allowed_bitmask,
             "logit_bias": logit_bias,
             "prompt_tokens": prompt_tokens,
             "output_tokens": output_tokens,
@@ -154,11 +195,13 @@ class AsyncClient(_Connected):
             "frequency_penalty": frequency_penalty,
             "presence_penalty": presence_penalty,
             "logprobs": logprobs,
-            "skip_bad_rows": skip_bad_rows,
+            "skip_bad_rows": None if skip_bad_rows is False else skip_bad_rows,
+            "first_row": first_row,
         }
-        job = SampleJob(given[0][0], rows, _vocabulary(rows, head), options, self._pool.piece_bytes)
-        await call.bounded(lambda: dispatch(call, job, head))
-        return job.result()
+        options = {name: value for name, value in options.items() if value is not None}
+        job = SampleJob(given[0][0], rows, options, self._pool.piece_bytes)
+        await dispatch(call, job, head)
+        return job.result(weights_are_resident=isinstance(head, str | Weights))
 
     async def gemm(
         self,
@@ -166,24 +209,31 @@ class AsyncClient(_Connected):
         b: str | Weights | ArrayLike,
         *,
         result_dtype: Any = None,
+        first_row: int | None = None,
         timeout: float | None = None,
     ) -> ArrayT:
         """Returns `a @ b.T`, as a torch tensor if `a` is one.
 
         Args:
-            a: [M, K], or one row of K, which gives one row of N.
+            a: [..., K], which gives [..., N].
             b: [N, K]: a handle, the id or name of resident weights, or an array. An array is sent
                 once to each replica that takes part, and is not left there.
-            result_dtype: float32, or None for the operands' type.
+            result_dtype: float32, or the operands' type. None is the operands' type too, but if
+                `a` is float32 or float64, a result that overflows it is then an error.
+            first_row: Added to the row numbers in errors, when `a` is part of a larger matrix.
         """
         call = Call(self._pool, timeout)
-        rows = as_matrix("a", a, operand=True)
+        _refuse_gradients("gemm", {"a": a, "b": b})
+        rows, leading = as_rows("a", a)
         dtype = pb.D_TYPE_UNSPECIFIED
         if result_dtype is not None:
             dtype = wire_type("result_dtype", result_dtype)
-        job = GemmJob(rows, _operand("b", b, rows), dtype, self._pool.piece_bytes)
-        await call.bounded(lambda: dispatch(call, job, job.weights))
-        return cast(ArrayT, like(a, job.result()[0] if np.ndim(a) == 1 else job.result()))
+        right = _operand("b", b, rows)
+        job = GemmJob(rows, dtype, check_first_row(first_row, len(rows)), self._pool.piece_bytes)
+        carried = isinstance(right, Source) and job.try_to_carry(right)
+        await dispatch(call, job, None if carried else right)
+        c = job.result()
+        return cast(ArrayT, like(a, c.reshape(*leading, c.shape[1])))
 
     async def put(
         self, weights: ArrayLike, *, f32_as: Any = "float16", timeout: float | None = None
@@ -193,14 +243,29 @@ class AsyncClient(_Connected):
         Args:
             f32_as: float16 or bfloat16: what float32 and float64 weights are rounded to.
         """
-        call, channel = Call(self._pool, timeout), self._pool.next_channel()
-        source = Source(as_matrix("weights", weights, operand=True), wire_type("f32_as", f32_as))
+        call, route = Call(self._pool, timeout), self._pool.next_route()
+        matrix = as_matrix("weights", weights, operand=True)
+        if (rounded := wire_type("f32_as", f32_as)) == pb.D_TYPE_F32:
+            raise InvalidArgumentError("f32_as: got float32; expected float16 or bfloat16")
+        source = Source(matrix, rounded, wants_gradient(weights))
 
         async def attempt() -> Weights:
-            async with Stream(call, channel) as stream:
+            async with Stream(call, route) as stream:
                 return await upload(stream, source, self._pool.piece_bytes)
 
-        return await call.bounded(lambda: call.retry(attempt))
+        return await call.retry(attempt)
+
+    def hold(
+        self, weights: str | Weights, *, timeout: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Weights]:
+        """Gives a block one version of resident weights, whatever happens to their name meanwhile.
+
+            async with client.hold("head") as head:
+                c = await client.gemm(a, head)  # head.id says which version this is.
+
+        `timeout` covers finding the weights, not the block.
+        """
+        return hold_everywhere(self._pool, _name_of("weights", weights), timeout)
 
     async def list(self, *, timeout: float | None = None) -> builtins.list[Weights]:
         """Returns the weights that any connected replica holds, ordered by id."""
@@ -210,13 +275,13 @@ class AsyncClient(_Connected):
 
     async def delete(self, weights: str | Weights, *, timeout: float | None = None) -> None:
         """Removes weights from every connected replica. It is an error if none has them."""
-        request = pb.DeleteTensorRequest(id=weights if isinstance(weights, str) else weights.id)
+        request = pb.DeleteTensorRequest(id=_name_of("weights", weights))
         await ask_each(Call(self._pool, timeout), "DeleteTensor", request)
 
     async def info(self, *, timeout: float | None = None) -> pb.GetServerInfoResponse:
         """Returns one replica's version, back end, devices and limits."""
-        call, channel = Call(self._pool, timeout), self._pool.next_channel()
-        reply = await call.retry(lambda: call.unary(channel, "GetServerInfo", []))
+        call, route = Call(self._pool, timeout), self._pool.next_route()
+        reply = await call.retry(lambda: unary(call, route, "GetServerInfo", []))
         return pb.GetServerInfoResponse.FromString(reply)
 
     async def close(self) -> None:
@@ -253,6 +318,16 @@ class Client(_Connected):
     delete = _blocking(AsyncClient.delete)
     info = _blocking(AsyncClient.info)
     close = _blocking(AsyncClient.close)
+
+    @contextlib.contextmanager
+    def hold(self, weights: str | Weights, *, timeout: float | None = None) -> Iterator[Weights]:
+        """As AsyncClient's, for a plain `with`."""
+        held = AsyncClient.hold(cast(AsyncClient, self), weights, timeout=timeout)
+        version = run(held.__aenter__())
+        try:
+            yield version
+        finally:
+            run(held.__aexit__(None, None, None))
 
     def __enter__(self) -> "Client":
         return self

@@ -4,9 +4,18 @@ from grpc import StatusCode
 
 
 class Error(Exception):
-    """A failed call. `code` is its gRPC status code."""
+    """A failed call.
+
+    Attributes:
+        code: Its gRPC status code.
+        retryable: Whether the same call may succeed later. If so, the client has already retried
+            it for `retry_for`.
+    """
 
     code = StatusCode.UNKNOWN
+    retryable = False
+    # Set once `retry_for` has passed, so that an enclosing retry does not spend it again.
+    _given_up = False
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -16,7 +25,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, LookupError):
-    """The replica does not hold the weights."""
+    """No replica holds the weights."""
 
     code = StatusCode.NOT_FOUND
 
@@ -37,6 +46,7 @@ class UnavailableError(Error, ConnectionError):
     """No server could be reached."""
 
     code = StatusCode.UNAVAILABLE
+    retryable = True
 
 
 class DeadlineExceededError(Error, TimeoutError):
@@ -49,15 +59,13 @@ _CODES = {code.value[0]: code for code in StatusCode}
 _KINDS = {kind.code: kind for kind in Error.__subclasses__()}
 
 
-def from_status(number: int, message: str) -> Error:
+def from_status(number: int, message: str, *, retryable: bool) -> Error:
     code = _CODES.get(number, StatusCode.UNKNOWN)
-    if code in _KINDS:
-        return _KINDS[code](message)
-    error = Error(f"{code.name}: {message}")
+    error = _KINDS[code](message) if code in _KINDS else Error(f"{code.name}: {message}")
     error.code = code
+    error.retryable |= retryable
     return error
 
 
-def is_busy(error: Error) -> bool:
-    """Whether the server refused for lack of room that it expects to have later."""
-    return isinstance(error, ResourceExhaustedError) and str(error).endswith("try again")
+def should_retry(error: Error) -> bool:
+    return error.retryable and not error._given_up

@@ -7,31 +7,52 @@ calling thread, with no event loop.
 
 import asyncio
 import concurrent.futures
+import functools
 import queue
+import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
-from warpline._errors import DeadlineExceededError
+from warpline._threads import OnCaller, OnHelper, Threads
 
 T = TypeVar("T")
 Worker = Callable[[], Coroutine[Any, Any, None]]
 # Queues messages for a stream; each is drawn only when it is about to be sent. None ends them.
 Send = Callable[[Iterable[bytes] | None], None]
 
-_STUCK = "the timeout passed while the server was not reading"
+# gRPC cannot close a channel while a write is stuck in its socket, so closing waits only this long.
+_CLOSE_SECONDS = 0.25
 
 
 class Runtime(Protocol):
     channels: Any  # The module that makes channels: grpc or grpc.aio.
 
-    async def result(self, returned: Any) -> Any:
-        """The outcome of a method that blocks in grpc and is awaited in grpc.aio."""
+    def check_caller(self) -> None:
+        """Raises if the channels that were opened so far cannot be used from here."""
+
+    def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
+        """Starts an RPC that can be polled with `done` and ended with `cancel`."""
+
+    def start_quickly(
+        self, method: Any, request: bytes, options: dict[str, Any], channel: Any, can_stick: bool
+    ) -> Any:
+        """As `start_unary`, but cheaper. It cannot be polled, and `cancel` may close `channel`.
+
+        `can_stick` says whether the write could block if the server stopped reading.
+        """
+
+    async def reply(self, unary: Any) -> bytes:
+        """Waits for the reply of a unary RPC."""
 
     async def read(self, stream: Any) -> bytes | None:
         """The next reply, or None after the last."""
+
+    async def result(self, returned: Any) -> Any:
+        """The outcome of a method that blocks in grpc and is awaited in grpc.aio."""
 
     def outbox(self) -> tuple[Send, Any]:
         """A way to send, and the request iterator that it feeds."""
@@ -41,10 +62,17 @@ class Runtime(Protocol):
     async def gather(self, workers: Sequence[Worker]) -> None:
         """Runs the workers at the same time."""
 
-    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Waits for `work` this long at most."""
+    def current_task(self) -> "asyncio.Task[Any] | None":
+        """None if waits do not run in tasks."""
 
-    def close(self) -> None: ...
+    def spawn(self, work: Worker) -> None:
+        """Runs `work` in the background. It never keeps the process from exiting."""
+
+    def repeat(self, seconds: float, method: Callable[[], None]) -> None:
+        """Calls `method` at this interval, until `close` or until its object is collected."""
+
+    async def close(self) -> None:
+        """Gives the background work a moment to end."""
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -55,19 +83,41 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking call suspended")
 
 
+def _call_if_alive(reference: "weakref.WeakMethod[Callable[[], None]]") -> bool:
+    if method := reference():
+        method()
+    return method is not None
+
+
 class Blocking:
     channels: Any = grpc
 
     def __init__(self) -> None:
-        # Threads start only when none is idle. The bound is far off so that one stalled call's
-        # workers cannot keep another call waiting past its deadline.
-        self._threads = concurrent.futures.ThreadPoolExecutor(4096, "warpline")
+        self._threads = Threads()
+        self._background: set[concurrent.futures.Future[None]] = set()
+        self._closed = threading.Event()
 
-    async def result(self, returned: Any) -> Any:
-        return returned
+    def check_caller(self) -> None:
+        """Any thread will do."""
+
+    def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
+        return method.future(request, **options)
+
+    def start_quickly(
+        self, method: Any, request: bytes, options: dict[str, Any], channel: Any, can_stick: bool
+    ) -> Any:
+        # While its write is stuck, a blocking RPC outlasts its deadline and even its channel.
+        rpc = functools.partial(method, request, **options)
+        return OnHelper(self._threads, rpc) if can_stick else OnCaller(self._threads, rpc, channel)
+
+    async def reply(self, unary: Any) -> bytes:
+        return cast(bytes, unary.result())
 
     async def read(self, stream: Any) -> bytes | None:
         return next(stream, None)
+
+    async def result(self, returned: Any) -> Any:
+        return returned
 
     def outbox(self) -> tuple[Send, Any]:
         batches: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
@@ -82,30 +132,76 @@ class Blocking:
         time.sleep(seconds)
 
     async def gather(self, workers: Sequence[Worker]) -> None:
-        others = [self._threads.submit(run, worker()) for worker in workers[1:]]
+        others = [self._submit(worker) for worker in workers[1:]]
         await workers[0]()
         for other in others:
             other.result()
 
-    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        future = self._threads.submit(lambda: run(work()))
-        if not concurrent.futures.wait([future], seconds).done:
-            raise DeadlineExceededError(_STUCK)
-        return future.result()
+    def current_task(self) -> None:
+        return None
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
+    def spawn(self, work: Worker) -> None:
+        self._background.add(future := self._submit(work))
+        future.add_done_callback(self._background.discard)
+
+    def _submit(self, work: Worker) -> "concurrent.futures.Future[None]":
+        future: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def complete() -> None:
+            try:
+                future.set_result(run(work()))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._threads.start(complete)
+        return future
+
+    def repeat(self, seconds: float, method: Callable[[], None]) -> None:
+        reference, closed = weakref.WeakMethod(method), self._closed
+
+        def loop() -> None:
+            while not closed.wait(seconds) and _call_if_alive(reference):
+                pass
+
+        threading.Thread(target=loop, name="warpline", daemon=True).start()
+
+    async def close(self) -> None:
+        self._closed.set()
+        concurrent.futures.wait(self._background.copy(), _CLOSE_SECONDS)
+        self._threads.close()
 
 
 class Asyncio:
     channels: Any = grpc.aio
 
-    async def result(self, returned: Any) -> Any:
-        return await returned
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._background: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def check_caller(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._loop = self._loop or loop
+        if loop is not self._loop:
+            raise RuntimeError("this AsyncClient belongs to another event loop; make one for each")
+
+    def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
+        return method(request, **options)
+
+    def start_quickly(
+        self, method: Any, request: bytes, options: dict[str, Any], channel: Any, can_stick: bool
+    ) -> Any:
+        return method(request, **options)
+
+    async def reply(self, unary: Any) -> bytes:
+        return cast(bytes, await unary)
 
     async def read(self, stream: Any) -> bytes | None:
         reply = await stream.read()
         return reply if isinstance(reply, bytes) else None
+
+    async def result(self, returned: Any) -> Any:
+        return await returned
 
     def outbox(self) -> tuple[Send, Any]:
         batches: asyncio.Queue[Iterable[bytes] | None] = asyncio.Queue()
@@ -123,15 +219,28 @@ class Asyncio:
     async def gather(self, workers: Sequence[Worker]) -> None:
         await asyncio.gather(*(worker() for worker in workers))
 
-    async def within(self, seconds: float, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        task = asyncio.create_task(work())
-        try:
-            done, _ = await asyncio.wait([task], timeout=seconds)
-        finally:
-            task.cancel()
-        if not done:
-            raise DeadlineExceededError(_STUCK)
-        return task.result()
+    def current_task(self) -> "asyncio.Task[Any] | None":
+        return asyncio.current_task()
 
-    def close(self) -> None:
-        pass
+    def spawn(self, work: Worker) -> None:
+        task = asyncio.create_task(work())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    def repeat(self, seconds: float, method: Callable[[], None]) -> None:
+        reference, loop = weakref.WeakMethod(method), asyncio.get_running_loop()
+
+        def fire() -> None:
+            if _call_if_alive(reference):
+                self._timer = loop.call_later(seconds, fire)
+
+        self._timer = loop.call_later(seconds, fire)
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        if tasks := [task for task in self._background if task.get_loop() is loop]:
+            await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
+        for task in tasks:
+            task.cancel()

@@ -4,77 +4,120 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 
-from warpline._call import Accept, Backoff, Call
-from warpline._errors import Error, UnavailableError, from_status, is_busy
-from warpline._pool import Channel
+from warpline._call import Backoff, Call
+from warpline._channel import Route
+from warpline._errors import Error, ResourceExhaustedError, UnavailableError, from_status
+from warpline._rpc import Accept, Rpc
 from warpline._wire import Parts, frame, split
 from warpline.v1 import warpline_pb2 as pb
+
+# Cancels a tag that is never used. It has no reply, but shows the server that we are still here.
+_SIGN_OF_LIFE = pb.RunRequest(tag=2**64 - 1, cancel=pb.Cancel()).SerializeToString()
 
 
 class Stream:
     """Carries one request at a time. It opens when made, and ends with its `async with` block."""
 
-    def __init__(self, call: Call, channel: Channel) -> None:
+    def __init__(self, call: Call, route: Route, *, outlives_deadline: bool = False) -> None:
         self._call = call
         self._tags = itertools.count()
+        self._at_end: list[tuple[str, Parts]] = []
         self._send, messages = call.runtime.outbox()
-        self._rpc = call.start(channel, "stream_stream", "Run", messages)
+        options = {"timeout": None} if outlives_deadline else {}
+        self._rpc = Rpc(call, route, "Run", messages, **options)
 
     async def __aenter__(self) -> "Stream":
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._send(None)
-        try:
-            if failure is None:
-                # Every request has its answer, so how the stream ends no longer matters.
-                with contextlib.suppress(Error):
-                    await self._call.read(self._rpc)
-        finally:
-            self._rpc.cancel()
+        await self.close(gracefully=failure is None)
+
+    async def close(self, *, gracefully: bool = True) -> None:
+        """Closing gracefully waits until the server has freed what the stream owned."""
+        self._rpc.while_idle = None
+        if not self._call.pool.is_usable():
+            self._send(None)
+            return
+        with self._rpc:
+            self._send([self._tagged(next(self._tags), *request) for request in self._at_end])
+            self._send(None)
+            self._rpc.bytes_under_way = 0
+            # Every request has its answer, so how the stream ends no longer matters.
+            with contextlib.suppress(Error):
+                while gracefully and await self._rpc.read() is not None:
+                    pass
+
+    def own(self, undo: str, weights_id: str) -> None:
+        """Notes that the stream keeps weights on its replica, which the request `undo` frees.
+
+        The end of the stream would free them too, but only some time after the call has returned.
+        """
+        self._at_end.append((undo, [weights_id.encode()]))
+        self._rpc.while_idle = lambda: self._send([_SIGN_OF_LIFE])
 
     async def replica(self) -> str:
         """Which replica the stream has reached."""
-        for key, value in await self._call.runtime.result(self._rpc.initial_metadata()) or ():
-            if key == "warpline-replica":
-                self._call.pool.answered = True
-                return str(value)
+        if (replica := await self._rpc.header("warpline-replica")) is not None:
+            return replica
         await self._read()  # Raises what kept the stream from opening.
         raise UnavailableError(f"{self._call.pool.target} is not a Warpline server")
 
     async def ask(
-        self, kind: str, messages: Callable[[], Iterable[Parts]], accept: Accept | None = None
+        self, kind: str, message: Parts, accept: Accept | None = None, reply_bytes: int = 0
+    ) -> pb.RunResponse:
+        """As `ask_in_parts`, for a request of one message."""
+        size = sum(map(len, message)) + reply_bytes
+        return await self.ask_in_parts(kind, lambda: [message], size, accept)
+
+    async def ask_in_parts(
+        self,
+        kind: str,
+        messages: Callable[[], Iterable[Parts]],
+        size: int,
+        accept: Accept | None = None,
     ) -> pb.RunResponse:
         """Sends `messages()` as the RunRequest field `kind`, again while the replica is busy.
 
-        `accept` gets each serialized `sample` or `gemm` reply. Returns the rest of the last reply.
+        `size` is about how many bytes travel, in both directions. `accept` gets each serialized
+        `sample` or `gemm` reply. Returns the rest of the last reply.
         """
+        self._rpc.bytes_under_way = size
         backoff = Backoff(self._call)
         while True:
             reply = await self._exchange(kind, messages(), accept)
             if not reply.HasField("error"):
                 return reply
-            error = from_status(reply.error.code, reply.error.message)
-            if not is_busy(error):
-                raise error
+            failure = reply.error
+            error = from_status(failure.code, failure.message, retryable=failure.retryable)
+            if not isinstance(error, ResourceExhaustedError):
+                raise error  # If it may be retried, then on another stream.
             await backoff.pause_or_raise(error)
 
     async def _exchange(
         self, kind: str, messages: Iterable[Parts], accept: Accept | None
     ) -> pb.RunResponse:
-        tagged = pb.RunRequest(tag=next(self._tags))
-        self._send(b"".join(frame(tagged, **{kind: message})) for message in messages)
-        while True:
-            data = await self._read()
-            if accept is None:
-                return pb.RunResponse.FromString(data)
-            reply, body = split(pb.RunResponse, memoryview(data), kind)
-            if not reply.HasField("error"):
-                accept(body)
-            if reply.done:
-                return reply
+        tag, ended = next(self._tags), False
+        # The rest of a refused upload is not worth sending.
+        wanted = itertools.takewhile(lambda _: not ended, messages)
+        self._send(self._tagged(tag, kind, message) for message in wanted)
+        try:
+            while True:
+                data = await self._read()
+                if accept is None:
+                    return pb.RunResponse.FromString(data)
+                reply, body = split(pb.RunResponse, memoryview(data), kind)
+                if not reply.HasField("error"):
+                    accept(body)
+                if reply.done:
+                    return reply
+        finally:
+            ended = True
+
+    @staticmethod
+    def _tagged(tag: int, kind: str, message: Parts) -> bytes:
+        return b"".join(frame(pb.RunRequest(tag=tag), **{kind: message}))
 
     async def _read(self) -> bytes:
-        if (data := await self._call.read(self._rpc)) is None:
+        if (data := await self._rpc.read()) is None:
             raise UnavailableError(f"{self._call.pool.target} ended the stream")
         return data

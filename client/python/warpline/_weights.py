@@ -1,12 +1,15 @@
 """Handles to resident weights, and uploading them."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from warpline._arrays import NUMPY_TYPES, Array, cut, payload, row_size, type_of
+from warpline._arrays import BFLOAT16, NUMPY_TYPES, Array, cut, payload, row_size, type_of
+from warpline._call import Call
+from warpline._errors import FailedPreconditionError
 from warpline._stream import Stream
 from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
@@ -18,6 +21,7 @@ class Source:
 
     matrix: Array
     f32_as: pb.DType
+    wants_gradient: bool = False  # It came from a tensor that autograd was following.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +52,7 @@ class Weights:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     names: tuple[str, ...] = field(compare=False)
-    _source: Source | None = field(compare=False, repr=False)
+    _source: Source | None = field(default=None, compare=False, repr=False)
 
 
 def describe(info: pb.TensorInfo, source: Source | None = None) -> Weights:
@@ -61,4 +65,30 @@ async def upload(stream: Stream, source: Source, piece_bytes: int) -> Weights:
         for rows in source.ranges(piece_bytes):
             yield frame(pb.PutTensorRequest(), data=[payload(source.matrix[rows])])
 
-    return describe((await stream.ask("put", messages)).put.tensor, source)
+    reply = await stream.ask_in_parts("put", messages, source.matrix.nbytes)
+    return describe(reply.put.tensor, source)
+
+
+async def upload_again(call: Call, stream: Stream, weights: Weights) -> None:
+    """Sends the array of a handle from `put`, unless that has changed.
+
+    The check comes first, because a finished upload stays resident whatever its id turns out to be.
+    """
+    source = weights._source
+    assert source is not None
+    is_unchanged = await _id_of(call, source, weights.dtype) == weights.id
+    if not is_unchanged or await upload(stream, source, call.pool.piece_bytes) != weights:
+        raise FailedPreconditionError(
+            f"weights: a replica lacks {weights.id}, and its array has changed since put"
+        )
+
+
+async def _id_of(call: Call, source: Source, stored: np.dtype[Any]) -> str:
+    """The id that a server would give `source`, as TensorInfo.id defines it."""
+    name = "bf16" if stored == BFLOAT16 else "f16"
+    content = hashlib.sha256(f"{name} {list(source.shape)}\n".encode())
+    for rows in source.ranges(call.pool.piece_bytes):
+        with np.errstate(all="ignore"):
+            content.update(payload(source.matrix[rows].astype(stored, copy=False)))
+        await call.sleep(0, "weights are being uploaded again")
+    return content.hexdigest()[:32]

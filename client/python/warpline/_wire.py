@@ -1,6 +1,7 @@
 """Puts payloads into serialized messages and takes them out, without protobuf's copies."""
 
-from typing import TypeVar
+import functools
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
@@ -12,6 +13,8 @@ _VARINT, _FIXED64, _DELIMITED = 0, 1, 2
 
 
 def _varint(value: int) -> bytes:
+    if value <= 0x7F:
+        return bytes((value,))
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)
@@ -31,22 +34,23 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
         shift += 7
 
 
-def _key(message: Message, field: str) -> int:
-    return int(message.DESCRIPTOR.fields_by_name[field].number) << 3 | _DELIMITED
+@functools.cache
+def _key(descriptor: Any, field: str) -> int:
+    return int(descriptor.fields_by_name[field].number) << 3 | _DELIMITED
 
 
 def frame(message: Message, **fields: Parts) -> Parts:
     """Serializes `message`, followed by bytes or message fields that are serialized already."""
     parts: Parts = [message.SerializeToString()]
     for field, body in fields.items():
-        parts += [_varint(_key(message, field)), _varint(sum(map(len, body))), *body]
+        parts += [_varint(_key(message.DESCRIPTOR, field)), _varint(sum(map(len, body))), *body]
     return parts
 
 
 def split(kind: type[MessageT], data: memoryview, field: str) -> tuple[MessageT, memoryview]:
     """Parses all of `data` but one bytes or message field, which comes back as a view."""
     message = kind()
-    wanted = _key(message, field)
+    wanted = _key(message.DESCRIPTOR, field)
     at = 0
     while at < len(data):
         start = at

@@ -1,0 +1,210 @@
+"""Turns the forms that callers give sampling options in into values of SampleRequest's fields.
+
+Except where a function takes a `name`, it raises Python's own errors, which its caller names.
+"""
+
+import operator
+import secrets
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from warpline._arrays import Array, as_array
+from warpline._errors import InvalidArgumentError
+from warpline.v1 import warpline_pb2 as pb
+
+# The options that are a number for each row, with the number that has no effect.
+_NO_EFFECT = {
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "temperature": 1.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
+LIST_OPTIONS = ("allowed_ids", "logit_bias", "prompt_tokens", "output_tokens")
+_NUMBERS = (int, float)
+
+
+def plain(value: Any) -> Any:
+    """Arrays and tensors as Python lists and numbers, which keep all 64 bits of a seed."""
+    if type(value) in _NUMBERS:
+        return value
+    if isinstance(value, str | bytes):
+        raise TypeError(f"got {value!r}; expected numbers")
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_list(value: Any) -> bool:
+    return type(value) not in _NUMBERS and isinstance(value, Sequence)
+
+
+def integer(value: Any) -> int:
+    if isinstance(value := plain(value), bool):
+        raise TypeError(f"got {value}; expected an integer")
+    return operator.index(value)
+
+
+def unsigned(value: Any) -> int:
+    if not 0 <= (number := integer(value)) < 2**64:
+        raise ValueError(f"got {number}; expected 0 to 2^64 - 1")
+    return number
+
+
+def seed_bits(value: Any) -> int:
+    """A negative seed stands for its 64 bits."""
+    if _is_list(value := plain(value)):
+        raise TypeError("expected one number; row_seeds takes one for each row")
+    if not -(2**63) <= (number := integer(value)) < 2**64:
+        raise ValueError(f"{number} does not fit in 64 bits")
+    return number % 2**64
+
+
+def check_first_row(value: Any, rows: int) -> int:
+    if value is None:
+        return 0
+    try:
+        first = unsigned(value)
+        if first + rows > 2**64:
+            raise ValueError(f"{first} plus {rows} rows does not fit in 64 bits")
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"first_row: {error}") from None
+    return first
+
+
+def numbers_by_row(value: Any) -> list[Any]:
+    """One number, [B] or [B, 1], as a list. A row may be None."""
+    if not _is_list(value := plain(value)):
+        return [value]
+    rows = map(plain, value)
+    return [plain(row[0]) if _is_list(row) and len(row) == 1 else row for row in rows]
+
+
+def by_row(name: str, value: Any, vocabulary: int | None) -> list[Any]:
+    """The option's one value, or its value for each row. A row may be None."""
+    if name == "logit_bias":
+        return _biases_by_row(value, vocabulary)
+    return _ids_by_row(value) if name in LIST_OPTIONS else numbers_by_row(value)
+
+
+def entries(name: str, rows: list[Any]) -> list[Any]:
+    """What `by_row` gave, as the entries of the repeated field `name`."""
+    if name == "row_seeds":
+        return [secrets.randbits(64) if row is None else seed_bits(row) for row in rows]
+    if name == "step":
+        return [0 if row is None else unsigned(row) for row in rows]
+    if name == "logit_bias":
+        return [pb.LogitBias(tokens=r.keys(), values=r.values()) for r in (r or {} for r in rows)]
+    if name == "allowed_ids":
+        return [pb.AllowedIds(all=row is None, tokens=row) for row in rows]
+    if name in LIST_OPTIONS:
+        return [pb.TokenList(tokens=row) for row in rows]
+    convert = integer if name == "top_k" else plain
+    return [_NO_EFFECT[name] if row is None else convert(row) for row in rows]
+
+
+def _ids_by_row(value: Any) -> list[Any]:
+    """One list of ids, or one for each row, without their padding. A row may be None."""
+    value = plain(value)
+    if not isinstance(value, Sequence | Set):
+        value = [value]
+    first = plain(next(iter(value), 0))
+    is_one_list = first is not None and not isinstance(first, Sequence | Set)
+    return [None if row is None else _ids(row) for row in ([value] if is_one_list else value)]
+
+
+def _ids(row: Any) -> Sequence[int]:
+    if not isinstance(row := plain(row), Sequence | Set):
+        raise TypeError(f"got {row!r} for a row; expected a list of ids or None")
+    ids = list(row)
+    if not set(map(type, ids)) <= {int}:
+        ids = [integer(token) for token in ids]
+    return ids if min(ids, default=0) >= 0 else [token for token in ids if token >= 0]
+
+
+def _biases_by_row(value: Any, vocabulary: int | None) -> list[Any]:
+    """A dict, one for each row, or an array with a value for each token. A row may be None."""
+    if isinstance(value, Mapping):
+        return [value]
+    if isinstance(value, Sequence) or getattr(value, "dtype", None) == np.object_:
+        if not all(isinstance(row, Mapping | None) for row in value):
+            raise TypeError("expected a dict from id to value, one for each row, or an array")
+        return list(value)
+    dense = np.atleast_2d(as_array("logit_bias", value))
+    if dense.ndim != 2 or dense.dtype.kind in "biu" or vocabulary not in (None, dense.shape[1]):
+        raise ValueError(f"got {dense.dtype} {list(dense.shape)}; expected a float for each token")
+    biased = [(row, np.flatnonzero(row)) for row in dense]
+    return [dict(zip(ids.tolist(), row[ids].tolist(), strict=True)) for row, ids in biased]
+
+
+class Mask:
+    """`allowed_tokens` or `allowed_bitmask`, for all rows or for each."""
+
+    def __init__(self, name: str, mask: Array) -> None:
+        self._name = name
+        self._length = mask.shape[1]
+        self.tokens_per_item = 1 if mask.dtype == np.bool_ else 8 * mask.itemsize
+        if mask.dtype == np.bool_:
+            padded = np.pad(mask, ((0, 0), (0, -self._length % 32)))
+            mask = np.packbits(padded, axis=1, bitorder="little")
+        self._words = np.ascontiguousarray(mask, mask.dtype.newbyteorder("<")).view("<i4")
+
+    def __len__(self) -> int:
+        return len(self._words)
+
+    def words(self, vocabulary: int | None) -> Array:
+        """The rows as the server takes them: 32 tokens a word."""
+        if vocabulary is None:
+            return self._words
+        # The server sees only whole words, so it cannot check all of this.
+        expected = -(-vocabulary // self.tokens_per_item)
+        if self._length != expected:
+            items = "bools" if self.tokens_per_item == 1 else f"{self.tokens_per_item}-bit words"
+            message = (
+                f"{self._name}: got {self._length} {items} for a vocabulary of {vocabulary}, "
+                f"which needs {expected}"
+            )
+            if self._length < expected:
+                message += (
+                    "; a model's head is often padded beyond its tokenizer, so extend the mask "
+                    f"with {'False' if items == 'bools' else 'zeros'}, or use allowed_ids"
+                )
+            raise InvalidArgumentError(message)
+        return self._words[:, : -(-vocabulary // 32)]
+
+
+def parse_mask(name: str, value: Any) -> Mask | None:
+    """None if no row is restricted."""
+    if isinstance(value, Sequence) and any(row is None for row in value):
+        given = next((row for row in value if row is not None), None)
+        if given is None:
+            return None
+        everything = ~np.zeros_like(_mask_array(name, given))
+        value = [everything if row is None else row for row in value]
+    mask = np.atleast_2d(_mask_array(name, value))
+    if mask.ndim != 2:
+        raise ValueError(f"shape {list(mask.shape)} is not one row, or one for each row")
+    return Mask(name, mask)
+
+
+def _mask_array(name: str, value: Any) -> Array:
+    mask = as_array(name, value)
+    got = f"got {mask.dtype} {list(mask.shape)}"
+    if name == "allowed_tokens":
+        if mask.dtype != np.bool_ or mask.ndim == 0:
+            raise TypeError(
+                f"{got}; expected a bool for each token. Give token ids as allowed_ids, and words "
+                "of 32 or 64 tokens as allowed_bitmask"
+            )
+        return mask
+    if mask.dtype.kind not in "iu" or mask.itemsize not in (4, 8):
+        raise TypeError(
+            f"{got}; expected 32- or 64-bit integers. Give a bool for each token as allowed_tokens"
+        )
+    # NumPy would pick a width for Python's integers, or widen rows to match each other.
+    rows = value if isinstance(value, Sequence) else [value]
+    if not all(hasattr(r, "dtype") and as_array(name, r).itemsize == mask.itemsize for r in rows):
+        raise TypeError("expected arrays of one dtype, which says how many tokens a word has")
+    return mask
