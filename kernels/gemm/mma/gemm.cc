@@ -66,11 +66,14 @@ absl::Status MmaGemm::RunInPanels(const GemmArgs& args, void* workspace,
   return absl::OkStatus();
 }
 
-absl::Status MmaGemm::RunAligned(const GemmArgs& args, cudaStream_t stream) const {
+absl::Status MmaGemm::RunAligned(const GemmArgs& args, cudaStream_t stream,
+                                 const uint32_t* only_if) const {
   const Tiling tiling = ChooseTiling(args.m, args.n, limits_);
   WARPLINE_ASSIGN_OR_RETURN(const OperandMap a, Map(args.a, args.m, args.k, tiling.rows()));
   WARPLINE_ASSIGN_OR_RETURN(const OperandMap b, Map(args.b, args.n, args.k, tiling.columns()));
-  WARPLINE_RETURN_IF_CUDA_ERROR(LaunchMmaKernel(args, tiling, a, b, stream));
+  const int one_wave = limits_.shared_bytes / tiling.shared_bytes() * limits_.multiprocessors;
+  const Condition condition = only_if == nullptr ? Condition() : Condition{only_if, one_wave};
+  WARPLINE_RETURN_IF_CUDA_ERROR(LaunchMmaKernel(args, tiling, a, b, condition, stream));
   return absl::OkStatus();
 }
 

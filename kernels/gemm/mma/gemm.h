@@ -25,12 +25,19 @@ class MmaGemm {
   // As CudaGemm::Run, for `m` and `n` above zero.
   absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) const;
 
+  // As Run, but does nothing if `*only_if`, in device memory, is 0 once the work before it in
+  // `stream` has ended. K is a multiple of 8, from 8 to kMaxF32SumK.
+  absl::Status RunIf(const uint32_t* only_if, const GemmArgs& args, cudaStream_t stream) const {
+    return RunAligned(args, stream, only_if);
+  }
+
  private:
   explicit MmaGemm(const DeviceLimits& limits) : limits_(limits) {}
 
   absl::Status RunInPanels(const GemmArgs& args, void* workspace, cudaStream_t stream) const;
   // Rows of `a` and `b` are AlignedStride(k) elements apart.
-  absl::Status RunAligned(const GemmArgs& args, cudaStream_t stream) const;
+  absl::Status RunAligned(const GemmArgs& args, cudaStream_t stream,
+                          const uint32_t* only_if = nullptr) const;
   absl::StatusOr<OperandMap> Map(const void* operand, int64_t rows, int64_t k, int tile_rows) const;
 
   DeviceLimits limits_;

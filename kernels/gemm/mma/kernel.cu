@@ -1,6 +1,7 @@
-// A block owns one tile of C and walks K from start to end. Its first warp keeps a ring of stages
-// in shared memory full through the copy engine; the others multiply. Each element is one chain of
-// mma instructions over 16 values of K at a time, so its bits do not depend on the tiling.
+// A block takes one tile of C at a time, usually its only one, and walks K from start to end. Its
+// first warp keeps a ring of stages in shared memory full through the copy engine; the others
+// multiply. Each element is one chain of mma instructions over 16 values of K at a time, so its
+// bits do not depend on the tiling.
 #include "kernels/gemm/mma/kernel.h"
 
 #include <cuda_bf16.h>
@@ -34,6 +35,9 @@ struct Params {
   int copied_bytes;  // For each stage.
   bool f32_result;
   bool aligned_pairs;  // Whether two neighbours in C can be one store.
+  // For a conditional kernel.
+  int sweep_columns;  // From one of a block's tiles to its next.
+  const uint32_t* only_if;
 };
 
 // A position in the ring of stages. A stage has one barrier for "full" and one for "free".
@@ -135,8 +139,10 @@ __device__ void MultiplySlab(uint32_t a, uint32_t b, Sums (&sums)[kDown][kAcross
   }
 }
 
-// threadIdx.x is the lane and threadIdx.y the warp. Sums is four floats or four doubles.
-template <DType kOperand, typename Sums, int kWarpRows, int kWarpColumns, int kSlabs>
+// threadIdx.x is the lane and threadIdx.y the warp. Sums is four floats or four doubles. Only a
+// conditional kernel can take several tiles, since that loop would slow the others by up to 5%.
+template <DType kOperand, typename Sums, bool kConditional, int kWarpRows, int kWarpColumns,
+          int kSlabs>
 __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
                              1) void MultiplyTile(const __grid_constant__ CUtensorMap a,
                                                   const __grid_constant__ CUtensorMap b,
@@ -148,8 +154,12 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
   const uint32_t base =
       __shfl_sync(~0U, static_cast<uint32_t>(__cvta_generic_to_shared(shared)), 0);
   const int tile_row = (blockIdx.z * kTilesPerGroup + blockIdx.x) * p.tile_rows;
-  const int tile_column = blockIdx.y * p.tile_columns;
+  int tile_column = blockIdx.y * p.tile_columns;
   if (tile_row >= p.m) return;
+  if constexpr (kConditional) {
+    cudaGridDependencySynchronize();
+    if (*p.only_if == 0) return;
+  }
   const int a_bytes = p.tile_rows * kSlabRowBytes;
   const int slab_bytes = a_bytes + p.tile_columns * kSlabRowBytes;
   Ring ring(base, p.stages, kSlabs * slab_bytes);
@@ -172,17 +182,19 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
   // Copy. Whatever lies past an operand's edge arrives as zeros.
   if (warp == 0) {
     if (!ptx::Elect()) return;
-    for (int step = 0; step < p.steps; ++step, ring.Advance()) {
-      if (step >= p.stages) ptx::Wait(ring.free(), ring.parity() ^ 1);
-      ptx::ArriveExpecting(ring.full(), p.copied_bytes);
+    do {
+      for (int step = 0; step < p.steps; ++step, ring.Advance()) {
+        if (step >= p.stages || kConditional) ptx::Wait(ring.free(), ring.parity() ^ 1);
+        ptx::ArriveExpecting(ring.full(), p.copied_bytes);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint32_t to = ring.slabs() + slab * slab_bytes;
-        const int k = (step * kSlabs + slab) * kSlabDepth;
-        ptx::CopyBox(to + a_bytes, b, tile_column, k, ring.full());
-        ptx::CopyBox(to, a, tile_row, k, ring.full());
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          const uint32_t to = ring.slabs() + slab * slab_bytes;
+          const int k = (step * kSlabs + slab) * kSlabDepth;
+          ptx::CopyBox(to + a_bytes, b, tile_column, k, ring.full());
+          ptx::CopyBox(to, a, tile_row, k, ring.full());
+        }
       }
-    }
+    } while (kConditional && (tile_column += p.sweep_columns) < p.n);
     return;
   }
 
@@ -192,31 +204,33 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + 1) * kWarpSize,
   const int warps_across = p.tile_columns / kWarpColumns;
   const int row = (warp - 1) / warps_across * kWarpRows;
   const int column = (warp - 1) % warps_across * kWarpColumns;
-  Sums sums[kDown][kAcross] = {};
-  for (int step = 0; step < p.steps; ++step, ring.Advance()) {
-    ptx::Wait(ring.full(), ring.parity());
+  do {
+    Sums sums[kDown][kAcross] = {};
+    for (int step = 0; step < p.steps; ++step, ring.Advance()) {
+      ptx::Wait(ring.full(), ring.parity());
 #pragma unroll(kUnrolls<Sums> ? kSlabs : 1)
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const uint32_t from = ring.slabs() + slab * slab_bytes;
-      MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
-                             sums);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint32_t from = ring.slabs() + slab * slab_bytes;
+        MultiplySlab<kOperand>(from + row * kSlabRowBytes, from + a_bytes + column * kSlabRowBytes,
+                               sums);
+      }
+      if (step + p.stages < p.steps || kConditional) {
+        ptx::FenceLoads();
+        __syncwarp();
+        if (lane == 0) ptx::Arrive(ring.free());
+      }
     }
-    if (step + p.stages < p.steps) {
-      ptx::FenceLoads();
-      __syncwarp();
-      if (lane == 0) ptx::Arrive(ring.free());
-    }
-  }
 
-  // Store. Of each 16x8 piece, a lane has two neighbours in each of two rows.
+    // Store. Of each 16x8 piece, a lane has two neighbours in each of two rows.
 #pragma unroll
-  for (int i = 0; i < kDown * kAcross; ++i) {
-    const Sums& sum = sums[i / kAcross][i % kAcross];
-    const int upper = tile_row + row + i / kAcross * 16 + lane / 4;
-    const int left = tile_column + column + i % kAcross * 8 + lane % 4 * 2;
-    Store<kOperand>(p, upper, left, {Settle(sum.x), Settle(sum.y)});
-    Store<kOperand>(p, upper + 8, left, {Settle(sum.z), Settle(sum.w)});
-  }
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      const Sums& sum = sums[i / kAcross][i % kAcross];
+      const int upper = tile_row + row + i / kAcross * 16 + lane / 4;
+      const int left = tile_column + column + i % kAcross * 8 + lane % 4 * 2;
+      Store<kOperand>(p, upper, left, {Settle(sum.x), Settle(sum.y)});
+      Store<kOperand>(p, upper + 8, left, {Settle(sum.z), Settle(sum.w)});
+    }
+  } while (kConditional && (tile_column += p.sweep_columns) < p.n);
 }
 
 __global__ void AlignRows(const uint16_t* from, int rows, int k, uint4* to) {
@@ -233,29 +247,26 @@ __global__ void AlignRows(const uint16_t* from, int rows, int k, uint4* to) {
   to[piece] = {words[0], words[1], words[2], words[3]};
 }
 
-template <DType kOperand, typename Sums, size_t... kIndex>
+template <DType kOperand, typename Sums, bool kConditional, size_t... kIndex>
 constexpr auto Kernels(std::index_sequence<kIndex...>) {
-  return std::array{&MultiplyTile<kOperand, Sums, kWarpTiles[kIndex].rows,
+  return std::array{&MultiplyTile<kOperand, Sums, kConditional, kWarpTiles[kIndex].rows,
                                   kWarpTiles[kIndex].columns, kWarpTiles[kIndex].slabs>...};
 }
 
-template <typename Sums>
+template <typename Sums, bool kConditional = false>
 auto Kernels(DType operand) {
   constexpr std::make_index_sequence<kWarpTiles.size()> kAll;
-  return operand == DType::kF16 ? Kernels<DType::kF16, Sums>(kAll)
-                                : Kernels<DType::kBF16, Sums>(kAll);
-}
-
-auto Kernels(DType operand, bool f64_sums) {
-  return f64_sums ? Kernels<double4_16a>(operand) : Kernels<float4>(operand);
+  return operand == DType::kF16 ? Kernels<DType::kF16, Sums, kConditional>(kAll)
+                                : Kernels<DType::kBF16, Sums, kConditional>(kAll);
 }
 
 }  // namespace
 
 cudaError_t LoadMmaKernels(const DeviceLimits& limits) {
   for (const DType operand : {DType::kF16, DType::kBF16}) {
-    for (const bool f64_sums : {false, true}) {
-      for (const auto kernel : Kernels(operand, f64_sums)) {
+    for (const auto& kernels : {Kernels<float4>(operand), Kernels<float4, true>(operand),
+                                Kernels<double4_16a>(operand)}) {
+      for (const auto kernel : kernels) {
         const cudaError_t error = cudaFuncSetAttribute(
             kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limits.shared_bytes);
         if (error != cudaSuccess) return error;
@@ -267,10 +278,12 @@ cudaError_t LoadMmaKernels(const DeviceLimits& limits) {
 }
 
 cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
-                            const OperandMap& b, cudaStream_t stream) {
+                            const OperandMap& b, const Condition& condition, cudaStream_t stream) {
   const int steps = DivideUp(args.k, int64_t{tiling.warp().slabs} * kSlabDepth);
   const uintptr_t row_starts =
       reinterpret_cast<uintptr_t>(args.c) / ElementBytes(args.result) | args.c_stride;
+  const int blocks_across =
+      std::min<int64_t>(DivideUp(args.n, tiling.columns()), condition.blocks_across);
   const Params params{
       .b = static_cast<const uint16_t*>(args.b),
       .c = args.c,
@@ -284,16 +297,24 @@ cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const Op
       .steps = steps,
       .copied_bytes = tiling.warp().slabs * (a.box_rows + b.box_rows) * kSlabRowBytes,
       .f32_result = args.result == DType::kF32,
-      .aligned_pairs = row_starts % 2 == 0};
+      .aligned_pairs = row_starts % 2 == 0,
+      .sweep_columns = blocks_across * tiling.columns(),
+      .only_if = condition.only_if};
   const int64_t tiles_down = DivideUp(args.m, tiling.rows());
+  cudaLaunchAttribute start_early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  start_early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
-      .gridDim = dim3(std::min<int64_t>(tiles_down, kTilesPerGroup),
-                      DivideUp(args.n, tiling.columns()), DivideUp(tiles_down, kTilesPerGroup)),
+      .gridDim = dim3(std::min<int64_t>(tiles_down, kTilesPerGroup), blocks_across,
+                      DivideUp(tiles_down, kTilesPerGroup)),
       .blockDim = dim3(kWarpSize, 1 + tiling.warps_down * tiling.warps_across),
       .dynamicSmemBytes = static_cast<size_t>(tiling.shared_bytes()),
-      .stream = stream};
-  const auto kernel = Kernels(args.operand, args.k > kMaxF32SumK)[tiling.kernel];
-  return cudaLaunchKernelEx(&config, kernel, a.map, b.map, params);
+      .stream = stream,
+      .attrs = &start_early,
+      .numAttrs = condition.only_if != nullptr ? 1U : 0U};
+  const auto kernels = args.k > kMaxF32SumK           ? Kernels<double4_16a>(args.operand)
+                       : condition.only_if != nullptr ? Kernels<float4, true>(args.operand)
+                                                      : Kernels<float4>(args.operand);
+  return cudaLaunchKernelEx(&config, kernels[tiling.kernel], a.map, b.map, params);
 }
 
 cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <climits>
 #include <cstdint>
 
 #include "kernels/gemm/args.h"
@@ -21,13 +22,20 @@ struct OperandMap {
   int box_rows;  // The tile's rows, or the operand's if it has fewer.
 };
 
+// Makes a launch depend on what the kernel before it found. The default is no condition.
+struct Condition {
+  const uint32_t* only_if = nullptr;  // In device memory. If it is 0, the kernel does nothing.
+  // Starting a block only to have it return takes time, so fewer blocks take several tiles each.
+  int blocks_across = INT_MAX;
+};
+
 // Loads the kernels on the current device, so that no launch has to.
 cudaError_t LoadMmaKernels(const DeviceLimits& limits);
 
 // `args` has no empty dimension. Rows of its `a` and `b` are AlignedStride(k) apart, and its `c`
 // may start at any element.
 cudaError_t LaunchMmaKernel(const GemmArgs& args, const Tiling& tiling, const OperandMap& a,
-                            const OperandMap& b, cudaStream_t stream);
+                            const OperandMap& b, const Condition& condition, cudaStream_t stream);
 
 // Copies dense rows of `k` elements to rows AlignedStride(k) apart. `to` is 16-byte aligned.
 cudaError_t LaunchAlignRows(const uint16_t* from, int rows, int k, uint16_t* to,
