@@ -11,6 +11,7 @@ kernels() {
   build/bin/gemm_test --gtest_brief=1
   build/bin/head_test --gtest_brief=1
   build/bin/sampling_test --gtest_brief=1
+  build/bin/screen_test --gtest_brief=1
 }
 
 sanitizer() {
@@ -19,6 +20,7 @@ sanitizer() {
     "${check[@]}" build/bin/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingGives*:*EdgesOfTiles/CudaOwn*:*Empty*/CudaOwn*'
     "${check[@]}" build/bin/head_test --gtest_brief=1 --gtest_filter='*Writes*/Cuda'
     "${check[@]}" build/bin/sampling_test --gtest_brief=1 --gtest_filter='*EveryPath*'
+    "${check[@]}" build/bin/screen_test --gtest_brief=1 --gtest_filter='*EveryBatchSize*/Cuda:*FallsBack*/Cuda'
   done
 }
 

@@ -1,0 +1,11 @@
+warpline_library(screen_cpu SOURCES cpu.cc cpu_products.cc PUBLIC warpline_gemm_cpu PRIVATE hwy::hwy)
+# SVE's vectors have no size, so a tile of them cannot be an array. Those processors run NEON.
+target_compile_definitions(warpline_screen_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3)")
+
+if(WARPLINE_CUDA)
+  warpline_library(screen_cuda SOURCES cuda.cc cuda/exact.cu cuda/rough.cu cuda/rounding.cu
+                   PUBLIC warpline_gemm_cuda)
+  # This file repeats the sampler's edits to the bit, so it may not fuse a multiply with an add.
+  set_source_files_properties(cuda/exact.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
+endif()

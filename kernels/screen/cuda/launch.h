@@ -1,0 +1,124 @@
+// The screen's kernels, and the memory through which they talk. A run is three of them:
+//
+//   Prepare  rounds each hidden row to integers.
+//   Rough    reads the screen, and writes an upper bound of every sum.
+//   Exact    finds the candidates, and replaces their bounds with their dense sums.
+//
+// Each may start while the one before it runs, and waits for it before reading what it wrote.
+#ifndef WARPLINE_KERNELS_SCREEN_CUDA_LAUNCH_H_
+#define WARPLINE_KERNELS_SCREEN_CUDA_LAUNCH_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/gemm/mma/tiling.h"
+#include "kernels/screen/args.h"
+#include "kernels/screen/bound.h"
+
+namespace warpline::kernels::screen {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kThreads = 256;
+inline constexpr int kWarps = kThreads / kWarpSize;
+
+// ---- The order of codes ----
+//
+// Codes lie in the order in which lanes hand them to tensor cores, so that each lane loads 16
+// neighbouring bytes at a time. The order also gives a lane four neighbouring tokens' sums.
+
+inline constexpr int kSegmentChunkBytes = kSegmentTokens * kChunkColumns;
+
+constexpr int64_t TokenCodeOffset(int64_t token, int column, int chunks) {
+  const int lane = token % kSegmentTokens / 4 * 4 + column % 16 / 4;
+  const int load = column % kChunkColumns / 32 * 2 + token % 4 / 2;
+  const int word = column % 32 / 16 * 2 + token % 2;
+  return (token / kSegmentTokens * chunks + column / kChunkColumns) * kSegmentChunkBytes +
+         (load * kWarpSize + lane) * 16 + word * 4 + column % 4;
+}
+
+// A tensor core's operand has room for the high and low bytes of a quad: four hidden rows.
+inline constexpr int kQuadChunkBytes = 8 * kChunkColumns;
+inline constexpr int kLowByteOffset = 4 * 16;  // From a code's high byte.
+
+constexpr uint32_t HiddenCodeOffset(uint32_t row, uint32_t column, uint32_t quads) {
+  const uint32_t lane = row % 4 * 8 + column % 16 / 4;
+  return (column / kChunkColumns * quads + row / 4) * kQuadChunkBytes + lane * 16 +
+         column % kChunkColumns / 16 * 4 + column % 4;
+}
+
+// Rough is compiled for each of these numbers of quads.
+inline constexpr int kQuadCounts[] = {1, 2, 4, 6, 8};
+
+// ---- The workspace ----
+
+// A row's segments are dealt round so many groups. The k-th best of the groups' best guesses is a
+// value that k tokens very likely reach.
+inline constexpr int kGroups = 2 * kMaxScreenedTopK;
+
+struct Progress {
+  uint32_t needs_dense;  // Not 0 once some row has fallen back.
+  uint32_t candidates;   // Of all rows.
+  uint32_t tickets;      // How many of Rough's later rounds have been handed out.
+  unsigned long long tallies[kMaxScreenedRows];
+  RowFactors factors[kMaxScreenedRows];
+};
+
+struct Workspace {
+  // With null for `memory`, this only works out `bytes`.
+  Workspace(const ScreenArgs& args, void* memory);
+
+  int quads;
+  Progress* progress = nullptr;
+  int8_t* hidden_codes = nullptr;
+  uint32_t* group_guesses = nullptr;  // [rows, kGroups] Ordered biased sums of plain tokens.
+  float* segment_uppers = nullptr;    // [rows, segments] The largest biased upper bound.
+  uint32_t* plain = nullptr;  // [rows, segments] A bit for each plain token, if the row has others.
+  int64_t bytes = 0;
+};
+
+// ---- Launches ----
+
+// These load their file's kernels on the current device, so that no launch has to.
+cudaError_t LoadRounding();
+cudaError_t LoadRough(const DeviceLimits& limits);
+cudaError_t LoadExact();
+
+cudaError_t LaunchChooseColumns(const ScreenedHead& head, cudaStream_t stream);
+cudaError_t LaunchRoundTokens(const BuildScreenArgs& args, cudaStream_t stream);
+
+cudaError_t LaunchPrepare(const ScreenArgs& args, const Workspace& workspace, cudaStream_t stream);
+cudaError_t LaunchRough(const ScreenArgs& args, const Workspace& workspace,
+                        const DeviceLimits& limits, cudaStream_t stream);
+cudaError_t LaunchExact(const ScreenArgs& args, const Workspace& workspace,
+                        const DeviceLimits& limits, cudaStream_t stream);
+
+// Loads a kernel and allows it so much dynamic shared memory. Two kernels can share a
+// multiprocessor only if they divide its memory in the same way, so all that use some ask for the
+// most.
+template <typename Kernel>
+cudaError_t LoadKernel(Kernel* kernel, int shared_bytes) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  const cudaError_t error =
+      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (error != cudaSuccess || shared_bytes == 0) return error;
+  return cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                              cudaSharedmemCarveoutMaxShared);
+}
+
+// For a kernel that may start before the one ahead of it in `stream` has ended. Not copyable, since
+// `config` points into it.
+struct EarlyLaunch {
+  EarlyLaunch(dim3 grid, int threads, size_t shared_bytes, cudaStream_t stream)
+      : config{grid, dim3(threads), shared_bytes, stream, &attribute, 1} {
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  EarlyLaunch(const EarlyLaunch&) = delete;
+
+  cudaLaunchAttribute attribute = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  cudaLaunchConfig_t config;
+};
+
+}  // namespace warpline::kernels::screen
+
+#endif  // WARPLINE_KERNELS_SCREEN_CUDA_LAUNCH_H_

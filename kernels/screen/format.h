@@ -1,0 +1,67 @@
+// What a screen holds. A weight is stored as
+//
+//   centre[column] + spread[column] * (step[token] * code + error)
+//
+// where the code is an 8-bit integer, and only the size of the errors is kept.
+#ifndef WARPLINE_KERNELS_SCREEN_FORMAT_H_
+#define WARPLINE_KERNELS_SCREEN_FORMAT_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/gemm/arithmetic.h"
+
+namespace warpline::kernels::screen {
+
+// A segment is as many neighbouring tokens as share a word of a mask. The last one is filled up
+// with copies of the last token.
+inline constexpr int kSegmentTokens = 32;
+
+// A token's codes are filled up with zeros to a whole number of chunks.
+inline constexpr int kChunkColumns = 64;
+
+struct Column {
+  float centre;
+  float spread;
+};
+
+// Each is a bf16 that was rounded up. Norms are Euclidean.
+struct TokenNorms {
+  uint16_t step;     // No error is more than half of this.
+  uint16_t errors;   // The norm of the errors.
+  uint16_t codes;    // The norm of step * code.
+  uint16_t weights;  // The norm of (|weight| + |centre|) / spread. Infinite if too large.
+};
+
+// Where the parts lie in a screen's memory. Each back end has its own order for the codes.
+class Format {
+ public:
+  constexpr Format(int64_t tokens, int64_t width)
+      : segments_(DivideUp(tokens, kSegmentTokens)), chunks_(DivideUp(width, kChunkColumns)) {}
+
+  constexpr int segments() const { return segments_; }
+  constexpr int chunks() const { return chunks_; }
+  constexpr int padded_tokens() const { return segments_ * kSegmentTokens; }
+  constexpr int padded_width() const { return chunks_ * kChunkColumns; }
+  constexpr int64_t bytes() const { return codes_at() + int64_t{padded_tokens()} * padded_width(); }
+
+  constexpr Column* columns(void* screen) const { return static_cast<Column*>(screen); }
+  constexpr TokenNorms* norms(void* screen) const { return At<TokenNorms>(screen, norms_at()); }
+  constexpr int8_t* codes(void* screen) const { return At<int8_t>(screen, codes_at()); }
+
+ private:
+  template <typename T>
+  static constexpr T* At(void* screen, int64_t offset) {
+    return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(screen) + offset));
+  }
+
+  constexpr int64_t norms_at() const { return padded_width() * sizeof(Column); }
+  constexpr int64_t codes_at() const { return norms_at() + padded_tokens() * sizeof(TokenNorms); }
+
+  int segments_;
+  int chunks_;
+};
+
+}  // namespace warpline::kernels::screen
+
+#endif  // WARPLINE_KERNELS_SCREEN_FORMAT_H_

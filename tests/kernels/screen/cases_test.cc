@@ -1,0 +1,221 @@
+// That the screen serves what it should with few candidates, and falls back when it must.
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/screen/cpu.h"
+#include "tests/kernels/screen/heads.h"
+#include "tests/kernels/screen/rig.h"
+
+namespace warpline::kernels::screen {
+namespace {
+
+constexpr int kTokens = 20011;
+constexpr int kWidth = 136;
+
+class Cases : public OnEachBackend {
+ protected:
+  Matrix Weights(int tokens = kTokens, int width = kWidth) {
+    return random_.Gaussian(tokens, width, 3 / std::sqrt(width));
+  }
+  Launch Rows(int rows, const RowParams& options, int width = kWidth) {
+    return {random_.Gaussian(rows, width), options};
+  }
+  static Rig RigOf(const Matrix& weights) { return {GetParam(), DType::kBF16, weights}; }
+
+  static void ExpectScreened(Rig& rig, const Launch& launch, int most_candidates) {
+    const Comparison comparison = rig.ExpectSame(launch);
+    EXPECT_FALSE(comparison.fell_back());
+    EXPECT_LE(comparison.most_candidates(), most_candidates);
+  }
+
+  Random random_{7};
+};
+
+TEST_P(Cases, ServesEachKindOfRowWithFewCandidates) {
+  Rig rig = RigOf(Weights());
+  const auto processed = LogprobsMode::kProcessed;
+  ExpectScreened(rig, Rows(3, {.temperature = 0}), 10);
+  ExpectScreened(rig, Rows(3, {.top_k = 50, .top_p = 0.9F, .temperature = 0.7F}), 110);
+  ExpectScreened(rig, Rows(3, {.min_p = 0.1F}), 150);
+  ExpectScreened(rig, Rows(3, {.top_k = 5000, .min_p = 0.1F}), 150);
+  ExpectScreened(rig, Rows(3, {.top_k = 20, .top_logprobs = 32, .mode = processed}), 60);
+  ExpectScreened(rig, Rows(3, {.top_k = 20, .task = RowTask::kScore, .mode = processed}), 60);
+  ExpectScreened(rig, Rows(3, {.task = RowTask::kTop, .list_size = 10}), 40);
+
+  Launch transformed = Rows(3, {.top_k = 20});
+  transformed.bias = random_.Gaussian(1, kTokens, 5).values;
+  transformed.scale = 2;
+  transformed.cap = 30;
+  ExpectScreened(rig, transformed, 60);
+}
+
+TEST_P(Cases, ServesTheLargestTopKOfTheLargestVocabulary) {
+  Rig rig(GetParam(), DType::kF16, Weights(kMaxVocabulary, 8), kMaxVocabulary);
+  ExpectScreened(rig, Rows(2, {.top_k = kMaxScreenedTopK}, 8), 2 * kMaxScreenedTopK);
+  ExpectScreened(rig, Rows(kMaxScreenedRows, {.top_k = 5}, 8), 30);
+}
+
+// The sanitizers run this one on a GPU.
+TEST_P(Cases, ServesEveryBatchSizeWithMasksAndEdits) {
+  constexpr int kWide = 1352;
+  constexpr int kFew = 1203;
+  Rig rig = RigOf(Weights(kFew, kWide));
+  for (const int rows : {1, 5, 16, 17, 32}) {
+    Launch launch = Rows(rows, {.top_k = 8, .repetition_penalty = 2}, kWide);
+    launch.Allow(0, kFew, random_.Tokens(kFew, kFew));
+    launch.Edit(rows - 1, {{.token = 3, .bias = 50}, {.token = kFew - 1, .repeated = 1}});
+    launch.bias = random_.Gaussian(1, kFew).values;
+    ExpectScreened(rig, launch, 50);
+  }
+}
+
+TEST_P(Cases, ServesTheWidestHead) {
+  Rig rig = RigOf(Weights(300, kMaxScreenedWidth));
+  ExpectScreened(rig, Rows(2, {.top_k = 2}, kMaxScreenedWidth), 200);
+}
+
+TEST_P(Cases, TheLargestCodesDoNotOverflowTheirSum) {
+  Matrix weights(300, kMaxScreenedWidth);
+  std::ranges::fill(weights[299], 1);
+  Launch launch(Matrix(1, kMaxScreenedWidth), {.top_k = 1});
+  std::ranges::fill(launch.hidden.values, 1);
+  Rig rig = RigOf(weights);
+  ExpectScreened(rig, launch, 1);
+}
+
+TEST_P(Cases, AMaskOfAHandfulLeavesOnlyThose) {
+  Rig rig = RigOf(Weights());
+  Launch launch = Rows(2, {.top_k = 50});
+  launch.Allow(0, kTokens, {0, 77, 78, kTokens - 1});
+  launch.Allow(1, kTokens, {});
+  launch.cap = 5;
+  const Comparison comparison = rig.ExpectSame(launch);
+  EXPECT_FALSE(comparison.fell_back());
+  EXPECT_EQ(comparison.reports[0].candidates, 4);
+  EXPECT_EQ(comparison.reports[1].candidates, 0);
+  EXPECT_EQ(comparison.results[1].status, RowStatus::kNoMass);
+}
+
+TEST_P(Cases, PenaltiesOnThousandsOfTokensLeaveFewCandidates) {
+  Rig rig = RigOf(Weights());
+  Launch launch = Rows(1, {.top_k = 20, .repetition_penalty = 3, .presence_penalty = 1});
+  std::vector<TokenEdit> edits;
+  for (const int token : random_.Tokens(kTokens, kTokens)) edits.push_back({token, 0, 1, 1});
+  launch.Edit(0, edits);
+  ExpectScreened(rig, launch, 60);
+}
+
+// GPT-2 has huge hidden values in columns where all tokens have nearly the same weight.
+TEST_P(Cases, HugeColumnsLeaveFewCandidates) {
+  Matrix weights = Weights();
+  Launch launch = Rows(4, {.top_k = 20});
+  for (int token = 0; token < kTokens; ++token) {
+    weights[token][5] = 0.25F + weights[token][5] / 100;
+    weights[token][9] *= 1000;
+  }
+  for (int row = 0; row < 4; ++row) {
+    launch.hidden[row][5] = 300;
+    launch.hidden[row][9] /= 1000;
+  }
+  Rig rig = RigOf(weights);
+  ExpectScreened(rig, launch, 70);
+}
+
+TEST_P(Cases, ABannedTokenThatIsNotFiniteStillMakesItsRowBad) {
+  Matrix weights = Weights();
+  weights[4000][0] = INFINITY;
+  Launch launch = Rows(3, {.top_k = 1});
+  for (int row = 0; row < 3; ++row) {
+    launch.hidden[row][0] = row - 1;
+    launch.Allow(row, kTokens, {1, 2});
+  }
+  const Comparison comparison = RigOf(weights).ExpectSame(launch);
+  EXPECT_FALSE(comparison.fell_back());
+  EXPECT_EQ(comparison.results[0].status, RowStatus::kOk);
+  EXPECT_EQ(comparison.results[1].status, RowStatus::kNan);
+  EXPECT_EQ(comparison.results[2].status, RowStatus::kInfinite);
+}
+
+TEST_P(Cases, FallsBackForARowThatNeedsEveryLogit) {
+  Rig rig = RigOf(Weights());
+  for (const RowParams& options :
+       {RowParams{.top_p = 0.9F}, RowParams{.top_k = 2000},
+        RowParams{.top_k = 5, .top_logprobs = 0}, RowParams{.top_k = 5, .task = RowTask::kScore}}) {
+    EXPECT_FALSE(ScreenServes(options));
+    Launch launch = Rows(3, {.top_k = 5});
+    launch.params[1] = options;
+    EXPECT_EQ(rig.ExpectSame(launch).reports[1].fell_back, 1);
+  }
+}
+
+TEST_P(Cases, FallsBackForAHiddenRowThatIsNotFiniteOrTiesEveryToken) {
+  Rig rig = RigOf(Weights());
+  for (const float value : {NAN, INFINITY, 3e38F, 0.0F}) {
+    Launch launch = Rows(3, {.top_k = 5});
+    std::ranges::fill(launch.hidden[2], value);
+    EXPECT_EQ(rig.ExpectSame(launch).reports[2].fell_back, 1) << value;
+  }
+}
+
+// The last token's codes promise a sum that it does not have, so the bar made from them is too high
+// for the token that is really the best.
+TEST_P(Cases, FallsBackWhenAGuessProvesWrong) {
+  Scene scene = LeaningWeightErrors({.tokens = 3000, .width = 512, .rows = 1}, random_);
+  for (int k = 1; k < 512; ++k) {
+    scene.weights[2999][k] *= 0.55F / 0.49F;
+    scene.weights[2998][k] *= 0.6F / 0.45F;
+  }
+  const Comparison comparison = RigOf(scene.weights).ExpectSame({scene.hidden, {.top_k = 1}});
+  EXPECT_TRUE(comparison.fell_back());
+  EXPECT_EQ(comparison.reports[0].candidates, 1);
+  EXPECT_EQ(comparison.results[0].token, 2998);
+}
+
+// With so many tokens, each block of a GPU's dense path has several tiles.
+TEST_P(Cases, FallsBackOnALargeHead) {
+  Rig rig = RigOf(Weights(100003, 72));
+  for (const int rows : {1, kMaxScreenedRows}) {
+    EXPECT_TRUE(rig.ExpectSame(Rows(rows, {.top_p = 0.9F}, 72)).fell_back());
+    ExpectScreened(rig, Rows(rows, {.top_k = 5}, 72), 30);
+  }
+}
+
+TEST_P(Cases, TheScreenDoesNotDependOnHowItsBuildingIsCut) {
+  const Matrix weights = Weights(1001, 72);
+  EXPECT_EQ(Rig(GetParam(), DType::kF16, weights, 1001).ScreenContents(),
+            Rig(GetParam(), DType::kF16, weights, 7).ScreenContents());
+}
+
+WARPLINE_ON_EACH_BACKEND(Cases);
+
+TEST(CpuScreen, PaysOnlyForAFewRowsThatItServesOnALargeHead) {
+  const auto pays = [](int64_t tokens, int64_t width, const std::vector<RowParams>& rows) {
+    return ScreenPaysOnCpu({.tokens = tokens, .width = width}, rows);
+  };
+  const RowParams usual = {.top_k = 50};
+  EXPECT_TRUE(pays(32000, 4096, {usual, {.temperature = 0}, {.top_k = 5000, .min_p = 0.1F}}));
+  EXPECT_FALSE(pays(32000, 4096, {usual, {.top_p = 0.9F}}));
+  EXPECT_FALSE(pays(32000, 4096, {{.top_k = 1000}}));
+  EXPECT_FALSE(pays(32000, 4096, std::vector(16, usual)));
+  EXPECT_FALSE(pays(32000, 4095, {usual}));
+  EXPECT_FALSE(pays(4000, 256, {usual}));
+}
+
+TEST(CpuScreen, WorksOnEveryInstructionSet) {
+  Random random(3);
+  const Matrix weights = random.Gaussian(700, 4200);
+  const Launch launch(random.Gaussian(7, 4200), {.top_k = 3});
+  Rig rig(Backend::kCpu, DType::kBF16, weights);
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    const Comparison comparison = rig.ExpectSame(launch);
+    EXPECT_FALSE(comparison.fell_back()) << hwy::TargetName(target);
+    EXPECT_LE(comparison.most_candidates(), 50) << hwy::TargetName(target);
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+}  // namespace
+}  // namespace warpline::kernels::screen
