@@ -1,3 +1,4 @@
 add_subdirectory(gemm)
 add_subdirectory(sampling)
+add_subdirectory(screen)
 add_subdirectory(wire)

@@ -1,0 +1,215 @@
+"""Times hidden state to token on a GPU: with the screen, without it, and in PyTorch.
+
+Prints a Markdown table for each head. Set WARPLINE_BIN to the folder of the built programs.
+"""
+
+import argparse
+import ctypes
+import os
+import statistics
+from collections.abc import Callable
+from ctypes import byref, c_float, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+SHAPES = ((128256, 4096), (151936, 1024), (262144, 1152), (65536, 1024))
+HEADINGS = (
+    *("Rows", "k", "Reading once", "torch.mm", "torch.mm, topk", "Dense", "Screened"),
+    *("Dense / screened", "Candidates a row", "Fell back"),
+)
+TOP_P = 0.9
+EDITS = 1000
+SPARE_ROWS = 128
+# Launches take turns on copies of the head that add up to this, so that none finds it in L2.
+COLD_BYTES = 1 << 30
+
+# Queues launch i of a series on the current stream.
+Launch = Callable[[int], object]
+
+library = ctypes.CDLL(
+    str(Path(os.getenv("WARPLINE_BIN", "build/bin"), "libwarpline_screen_bench.so"))
+)
+library.NewGpu.restype = c_void_p
+library.BytesOfScreen.restype = c_int64
+
+
+class Call(ctypes.Structure):
+    _fields_ = [
+        *(
+            (name, c_void_p)
+            for name in ("weights", "screen", "hidden", "sums", "results", "reports")
+        ),
+        *((name, c_int64) for name in ("tokens", "width", "rows", "stride")),
+    ]
+
+
+def stream() -> c_void_p:
+    return c_void_p(torch.cuda.current_stream().cuda_stream)
+
+
+def microseconds(sides: dict[str, Launch], launches: int) -> dict[str, float]:
+    """Each side's median time a launch, over replays of CUDA graphs that take turns."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in sides}
+    for name, launch in sides.items():
+        launch(0)
+        graphs[name].capture_begin()
+        for i in range(launches):
+            launch(i)
+        graphs[name].capture_end()
+    events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in sides}
+    for _ in range(6):
+        for name, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            events[name].append([start, end])
+    torch.cuda.synchronize()
+    return {
+        name: statistics.median(a.elapsed_time(b) for a, b in pairs[1:]) * 1000 / launches
+        for name, pairs in events.items()
+    }
+
+
+class Bench:
+    """One head. Each launch of a series has its own copy of it, and its own hidden rows."""
+
+    def __init__(self, gpu: c_void_p, weights: torch.Tensor, hidden: torch.Tensor) -> None:
+        self.gpu, self.hidden = gpu, hidden
+        self.tokens, self.width = weights.shape
+        self.weights = [weights.clone() for _ in range(max(2, COLD_BYTES // weights.nbytes))]
+        self.launches = max(8, len(self.weights))
+        size = library.BytesOfScreen(c_int64(self.tokens), c_int64(self.width))
+        self.screens = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in self.weights]
+        self.sums = torch.empty(SPARE_ROWS, -(-self.tokens // 64) * 64, device="cuda")
+        words = library.BytesOfResult() // 4
+        self.results = torch.zeros(self.launches, 64, words, dtype=torch.int32, device="cuda")
+        self.reports = torch.zeros(self.launches, 64, 2, dtype=torch.int32, device="cuda")
+        self.mask = torch.randint(1 << 32, (self.tokens // 32 + 1,), device="cuda").int()
+        self.edits = torch.zeros(EDITS, 4, dtype=torch.int32, device="cuda")
+        self.edits[:, 0] = torch.randperm(self.tokens)[:EDITS].sort().values
+        self.edits[:, 3] = 1
+        self.rows = self.k = 1
+        build = microseconds({"build": self.ours("Build")}, len(self.weights))
+        self.build_microseconds = build["build"]
+
+    def hidden_rows(self, i: int) -> torch.Tensor:
+        return self.hidden[64 * i :][: self.rows]
+
+    def ours(self, *functions: str) -> Launch:
+        def launch(i: int) -> None:
+            copy = i % len(self.weights)
+            tensors = self.weights[copy], self.screens[copy], self.hidden_rows(i), self.sums
+            pointers = [t.data_ptr() for t in (*tensors, self.results[i], self.reports[i])]
+            call = Call(*pointers, self.tokens, self.width, self.rows, self.sums.stride(0))
+            for function in functions:
+                getattr(library, function)(self.gpu, byref(call), stream())
+
+        return launch
+
+    def read(self, i: int) -> None:
+        weights = self.weights[i % len(self.weights)]
+        sink = c_void_p(self.sums.data_ptr())
+        library.ReadOnce(c_void_p(weights.data_ptr()), c_int64(weights.nbytes), 8, sink, stream())
+
+    def torch_mm(self, i: int) -> torch.Tensor:
+        weights = self.weights[i % len(self.weights)]
+        return torch.mm(self.hidden_rows(i), weights.T, out_dtype=torch.float32)
+
+    def torch_sample(self, i: int) -> torch.Tensor:
+        logits = self.torch_mm(i)
+        if self.k == 1:
+            return logits.argmax(1)
+        values, ids = logits.topk(self.k)
+        probs = values.softmax(1)
+        probs *= probs.cumsum(1) - probs < TOP_P
+        return ids.gather(1, (probs / torch.empty_like(probs).exponential_()).argmax(1, True))
+
+    def choose(self, rows: int, k: int, edited: bool = False) -> None:
+        self.rows, self.k = rows, k
+        torch.cuda.synchronize()
+        mask, edits = (c_void_p(t.data_ptr() if edited else 0) for t in (self.mask, self.edits))
+        library.SetOptions(self.gpu, k, c_float(TOP_P), mask, edits, EDITS if edited else 0)
+        self.ours("PlanGemm")(0)
+
+    def tokens_of(self, launch: Launch) -> torch.Tensor:
+        self.results.fill_(-1)
+        for i in range(self.launches):
+            launch(i)
+        return self.results[:, : self.rows, 0].clone()
+
+    def table_row(self) -> list[str]:
+        dense, screened = self.ours("Gemm", "Sample"), self.ours("Screen", "Sample")
+        wanted = self.tokens_of(dense)
+        assert (wanted >= 0).all() and self.tokens_of(screened).equal(wanted), "tokens differ"
+        sides = [self.read, self.torch_mm, self.torch_sample, dense, screened]
+        times = microseconds({str(i): side for i, side in enumerate(sides)}, self.launches)
+        *_, dense_time, screened_time = times.values()
+        candidates, fell_back = self.reports[:, : self.rows].float().mean((0, 1)).tolist()
+        return [
+            f"{self.rows} | {self.k}",
+            *(f"{time:.1f}" for time in times.values()),
+            f"{dense_time / screened_time:.2f} | {candidates:.0f} | {fell_back:.0%}",
+        ]
+
+    def screened_over_dense(self) -> float:
+        sides = {"dense": self.ours("Gemm", "Sample"), "screened": self.ours("Screen", "Sample")}
+        times = microseconds(sides, self.launches)
+        return times["screened"] / times["dense"]
+
+    def fallback_ratio(self) -> float:
+        """Screened time over dense time, when a row of zeros makes every token tie."""
+        kept = self.hidden
+        self.hidden = kept.clone()
+        self.hidden[::64] = 0
+        ratio = self.screened_over_dense()
+        assert self.reports[:, 0, 1].all(), "the row did not fall back"
+        self.hidden = kept
+        return ratio
+
+
+def report(name: str, bench: Bench, batches: list[int], ks: list[int]) -> None:
+    shape = f"{bench.tokens:,} × {bench.width:,}"
+    print(f"\n{name}, {shape}; the screen took {bench.build_microseconds:.0f} µs to build\n")
+    print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
+    fallback, edited = [], []
+    for rows in batches:
+        for k in ks:
+            bench.choose(rows, k)
+            print("|", " | ".join(bench.table_row()), "|", flush=True)
+        fallback.append(f"{bench.fallback_ratio():.2f}")
+        bench.choose(rows, ks[-1], edited=True)
+        edited.append(f"{1 / bench.screened_over_dense():.2f}")
+    print("\nFor each number of rows, falling back / dense:", *fallback)
+    print(f"Dense / screened, with half the tokens masked and {EDITS} penalised:", *edited)
+
+
+def gaussian(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Logits have a standard deviation of 3."""
+    weights = torch.randn(tokens, width, device="cuda") * (3 / width**0.5)
+    return weights.bfloat16(), torch.randn(4096, width, device="cuda").bfloat16()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("real", nargs="*", type=Path, help="files from real_head.py")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32])
+    parser.add_argument("--ks", nargs="+", type=int, default=[1, 20, 50])
+    flags = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    gpu = c_void_p(library.NewGpu())
+    print(f"{torch.cuda.get_device_name()}; bf16; p = {TOP_P}; times in µs")
+    for shape in SHAPES:
+        report("Gaussian", Bench(gpu, *gaussian(*shape)), flags.batches, flags.ks)
+    for path in flags.real:
+        tensors = load_file(path, device="cuda")
+        bench = Bench(gpu, tensors["head"], tensors["hidden"])
+        report(f"Real ({path.stem})", bench, flags.batches, flags.ks)
+
+
+if __name__ == "__main__":
+    main()
