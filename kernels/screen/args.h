@@ -81,7 +81,8 @@ struct ScreenArgs {
       nullptr;  // [sample.rows, head.width], dense, of head.dtype, 16-byte aligned.
   // The launch that will follow. It has up to kMaxScreenedRows rows of f32 logits, the head's
   // vocabulary, and a `row_stride` that is a multiple of 4. Its `input` is where the sums go, and
-  // is 256-byte aligned. Its `host_params` and its outputs are not used.
+  // is 256-byte aligned. Its `host_params` and its outputs are not used. Each row of sums may be
+  // written up to the next multiple of 4.
   SampleArgs sample;
   ScreenReport* reports = nullptr;  // One a row. Only written, so it may be pinned host memory.
 

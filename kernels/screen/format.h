@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernels/gemm/arithmetic.h"
+#include "kernels/shared.h"
 
 namespace warpline::kernels::screen {
 
@@ -45,14 +46,16 @@ class Format {
   constexpr int padded_width() const { return chunks_ * kChunkColumns; }
   constexpr int64_t bytes() const { return codes_at() + int64_t{padded_tokens()} * padded_width(); }
 
-  constexpr Column* columns(void* screen) const { return static_cast<Column*>(screen); }
-  constexpr TokenNorms* norms(void* screen) const { return At<TokenNorms>(screen, norms_at()); }
-  constexpr int8_t* codes(void* screen) const { return At<int8_t>(screen, codes_at()); }
+  WARPLINE_SHARED Column* columns(void* screen) const { return static_cast<Column*>(screen); }
+  WARPLINE_SHARED TokenNorms* norms(void* screen) const {
+    return At<TokenNorms>(screen, norms_at());
+  }
+  WARPLINE_SHARED int8_t* codes(void* screen) const { return At<int8_t>(screen, codes_at()); }
 
  private:
   template <typename T>
-  static constexpr T* At(void* screen, int64_t offset) {
-    return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(screen) + offset));
+  WARPLINE_SHARED static T* At(void* screen, int64_t offset) {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(screen) + offset);
   }
 
   constexpr int64_t norms_at() const { return padded_width() * sizeof(Column); }

@@ -162,7 +162,8 @@ TEST_P(Cases, FallsBackForAHiddenRowThatIsNotFiniteOrTiesEveryToken) {
 // The last token's codes promise a sum that it does not have, so the bar made from them is too high
 // for the token that is really the best.
 TEST_P(Cases, FallsBackWhenAGuessProvesWrong) {
-  Scene scene = LeaningWeightErrors({.tokens = 3000, .width = 512, .rows = 1}, random_);
+  Scene scene = LeaningWeightErrors(
+      {.dtype = DType::kBF16, .tokens = 3000, .width = 512, .rows = 1}, random_);
   for (int k = 1; k < 512; ++k) {
     scene.weights[2999][k] *= 0.55F / 0.49F;
     scene.weights[2998][k] *= 0.6F / 0.45F;
