@@ -96,7 +96,8 @@ absl::StatusOr<Json> FindFamily(const std::string& model_type) {
   return family;
 }
 
-// Checks that the family's own language model is what reads these weights.
+// Checks that the family's own language model is what reads these weights. `auto_map` is no
+// objection: transformers has this class built in, and runs a folder's own code only when asked to.
 absl::Status CheckModelClass(const Json& config, const Json& family) {
   const std::string& expected = family.at("architecture").get_ref<const std::string&>();
   const Json* classes = Find(config, "architectures");
@@ -109,10 +110,6 @@ absl::Status CheckModelClass(const Json& config, const Json& family) {
     if (name == expected) continue;
     return CannotFindHead(absl::StrCat("architectures has '", Printable(name),
                                        "', which is not the causal language model ", expected));
-  }
-  if (IsSet(Find(config, "auto_map"))) {
-    return CannotFindHead(
-        "auto_map says that the model brings its own code, which may change the logits");
   }
   if (IsSet(Find(config, "transformers_weights"))) {
     return CannotFindHead("transformers_weights says that the weights are in another file");

@@ -113,6 +113,11 @@ FOUND = {
         BOTH | {"model.embed_tokens.scales": BIAS, "lm_head_norm.weight": BIAS},
         Head(HEAD),
     ),
+    "own code beside a built-in class": (
+        config(auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}),
+        BOTH,
+        Head(HEAD),
+    ),
     "nulls": (config(auto_map=None, tie_word_embeddings=None, rope_scaling=None), BOTH, Head(HEAD)),
     "non-finite numbers": (
         config(note='\\" NaN \\', limits=[np.nan, np.inf, -np.inf], last="é"),
@@ -143,7 +148,16 @@ REFUSED = {
     "base model": (TIED | {"architectures": ["LlamaModel"]}, EMBEDDED, "'LlamaModel'"),
     "no class": (config(architectures=None), BOTH, "expected LlamaForCausalLM", EXPLICIT_WAY),
     "class not in a list": (config(architectures="LlamaForCausalLM"), BOTH, "does not name"),
-    "own code": (config(auto_map={"AutoModel": "a.B"}), BOTH, "its own code", EXPLICIT_WAY),
+    "own code of an unchecked type": (
+        config(model_type="phi3_v", auto_map={"AutoModelForCausalLM": "a.Phi3VForCausalLM"}),
+        BOTH,
+        "'phi3_v' has not been checked",
+    ),
+    "own code of another class": (
+        config(architectures=["MyLlama"], auto_map={"AutoModelForCausalLM": "a.MyLlama"}),
+        BOTH,
+        "'MyLlama', which is not the causal language model",
+    ),
     "weights elsewhere": (config(transformers_weights="x.safetensors"), BOTH, "another file"),
     "untied by default": (config(), EMBEDDED, "no 'lm_head.weight'", "does not tie"),
     "untied by null": (config("gemma2", tie_word_embeddings=None), EMBEDDED, "does not tie"),
@@ -326,7 +340,7 @@ def test_a_folder_prefers_its_single_file_to_its_index(readers):
 @pytest.mark.parametrize("what", ["head", "tensor"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 def test_a_named_tensor_comes_bare_whatever_the_config(readers, sharded, what):
-    write(config("cohere", auto_map={"a": "b"}), BOTH | {"b:0": BIAS}, sharded=sharded)
+    write(config("cohere", architectures=["Other"]), BOTH | {"b:0": BIAS}, sharded=sharded)
     path = f"m/{INDEX}" if sharded else "m/model.safetensors"
     for spec in ("m", path):
         assert_same_head(readers.read(f"{spec}:lm_head.weight", what), Head(HEAD))

@@ -96,7 +96,11 @@ def families() -> dict[str, _Object]:
 
 
 def _check_model_class(config: _Object, expected: str) -> None:
-    """Checks that the family's own language model is what reads these weights."""
+    """Checks that the family's own language model is what reads these weights.
+
+    `auto_map` is no objection: transformers has this class built in, and runs a folder's own code
+    only when asked to.
+    """
     classes = config.get("architectures")
     if not (classes and isinstance(classes, list) and all(isinstance(c, str) for c in classes)):
         raise cannot_find_head(
@@ -108,10 +112,6 @@ def _check_model_class(config: _Object, expected: str) -> None:
                 f"architectures has '{printable(name)}', which is not the causal language model "
                 f"{expected}"
             )
-    if _is_set(config.get("auto_map")):
-        raise cannot_find_head(
-            "auto_map says that the model brings its own code, which may change the logits"
-        )
     if _is_set(config.get("transformers_weights")):
         raise cannot_find_head("transformers_weights says that the weights are in another file")
 
