@@ -13,11 +13,12 @@ _WINDOW = 8
 class Relay:
     """Forwards from `target` to one server. Each direction's rate is shared by all connections.
 
+    Given several servers, it is a load balancer: each new connection goes to the next.
     As `proxy`, it first reads an HTTP CONNECT request, and goes to its server whatever that names.
     """
 
-    def __init__(self, server, *, bits_per_second=None, delay=0.0, proxy=False):
-        self._address = server.target.rsplit(":", 1)
+    def __init__(self, *servers, bits_per_second=None, delay=0.0, proxy=False):
+        self._addresses = [server.target.rsplit(":", 1) for server in servers]
         self._rate, self._delay, self._proxy = bits_per_second, delay, proxy
         self._free_at = {"up": 0.0, "down": 0.0}
         self._frozen_below = 0
@@ -73,7 +74,8 @@ class Relay:
                     (await from_client.readuntil(b"\r\n\r\n")).split()[1].decode()
                 )
                 to_client.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            from_server, to_server = await asyncio.open_connection(*self._address)
+            address = self._addresses[number % len(self._addresses)]
+            from_server, to_server = await asyncio.open_connection(*address)
             stack.callback(to_server.transport.abort)
             async with asyncio.TaskGroup() as tasks:
                 for way, reader, writer in (

@@ -15,7 +15,7 @@ from warpline._errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from warpline._sampling import SampleResult
+from warpline._results import KeptSets, SampleResult, ScoreResult, TopResult
 from warpline._tls import Tls
 from warpline._weights import Weights
 
@@ -26,10 +26,13 @@ __all__ = [
     "Error",
     "FailedPreconditionError",
     "InvalidArgumentError",
+    "KeptSets",
     "NotFoundError",
     "ResourceExhaustedError",
     "SampleResult",
+    "ScoreResult",
     "Tls",
+    "TopResult",
     "UnavailableError",
     "Weights",
 ]

@@ -62,6 +62,14 @@ def as_array(name: str, value: Any) -> Array:
         raise InvalidArgumentError(f"{name}: {error}") from None
 
 
+def on_host(name: str, value: Any) -> Any:
+    """Copies a torch tensor from its device, unless that is the CPU."""
+    try:
+        return value.detach().cpu() if _torch_of(value) else value
+    except RuntimeError as error:
+        raise InvalidArgumentError(f"{name}: {error}") from None
+
+
 def like(model: object, array: Array) -> Any:
     """`array` as a torch tensor if `model` is one."""
     if not (torch := _torch_of(model)):
@@ -82,43 +90,65 @@ def _round_to_odd(exact: Array, nearest: Array) -> None:
     bits |= inexact
 
 
-def as_rows(name: str, value: ArrayLike) -> tuple[Array, tuple[int, ...]]:
-    """An operand of shape [..., K] as a matrix of K columns, and its leading dimensions."""
-    if not isinstance(value, str | os.PathLike):
-        value = as_array(name, value)
-        if value.ndim > 0:
-            *leading, columns = value.shape
-            rows = value.reshape(math.prod(leading), columns)
-            return as_matrix(name, rows, operand=True), tuple(leading)
-    return as_matrix(name, value, operand=True), ()
-
-
-def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
-    """`value` with two dimensions and a wire type, in any layout. Only float64 is copied.
-
-    An `operand` is one that the server will round to 16 bits.
-    """
-    if isinstance(value, str | os.PathLike):
+def _as_floats(name: str, value: ArrayLike, *, any_rank: bool) -> Array:
+    if type(value) is not np.ndarray and isinstance(value, str | os.PathLike):
         raise InvalidArgumentError(f"{name}: expected an array; numpy.load reads one from a file")
     array = as_array(name, value)
-    if array.ndim not in (1, 2):
+    if array.ndim == 0 or (array.ndim > 2 and not any_rank):
         hint = "; [:, -1] takes each sequence's last position" if array.ndim == 3 else ""
         raise InvalidArgumentError(
             f"{name}: shape {list(array.shape)} is not a matrix or a row{hint}"
         )
-    if array.dtype.type is np.float64:
-        try:
-            with np.errstate(over="raise", under="ignore"):
-                exact, array = array, array.astype(np.float32)
-        except FloatingPointError:
-            raise InvalidArgumentError(f"{name}: a finite value does not fit in f32") from None
-        if operand:
-            _round_to_odd(exact, array)
-    if array.dtype.type not in _WIRE_TYPES:
+    if array.dtype.type not in _WIRE_TYPES and array.dtype.type is not np.float64:
         raise InvalidArgumentError(
             f"{name}: dtype is {array.dtype}; expected float16, bfloat16, float32 or float64"
         )
+    return array
+
+
+def _narrow(name: str, array: Array, *, operand: bool) -> Array:
+    """Makes float32 of float64. An `operand` is one that the server will round to 16 bits."""
+    if array.dtype.type is not np.float64:
+        return array
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            nearest = array.astype(np.float32)
+    except FloatingPointError:
+        raise InvalidArgumentError(f"{name}: a finite value does not fit in f32") from None
+    if operand:
+        _round_to_odd(array, nearest)
+    return nearest
+
+
+def as_matrix(name: str, value: ArrayLike, *, operand: bool) -> Array:
+    """`value` with two dimensions and a wire type, in any layout. Only float64 is copied."""
+    array = _narrow(name, _as_floats(name, value, any_rank=False), operand=operand)
     return array if array.ndim == 2 else array[None]
+
+
+class Rows:
+    """An input of shape [..., K], seen as a matrix of K columns. It is never copied whole."""
+
+    def __init__(self, name: str, value: ArrayLike, *, operand: bool, any_rank: bool) -> None:
+        array = _as_floats(name, value, any_rank=any_rank)
+        self._name = name
+        self._operand = operand
+        self.dtype = array.dtype
+        self.leading: tuple[int, ...] = array.shape[:-1]
+        self.shape: tuple[int, int] = (math.prod(self.leading), array.shape[-1])
+        self.row_bytes = self.shape[1] * min(array.itemsize, 4)
+        # Reshaping a view such as hidden[:, :-1] would copy it.
+        if array.ndim == 1 or (array.ndim > 2 and array.flags.c_contiguous):
+            array = array.reshape(self.shape)
+        self._array = array
+
+    def __getitem__(self, rows: slice) -> Array:
+        """A matrix with a wire type."""
+        if self._array.ndim == 2:
+            part = self._array[rows]
+        else:
+            part = self._array[np.unravel_index(np.arange(rows.start, rows.stop), self.leading)]
+        return _narrow(self._name, part, operand=self._operand)
 
 
 def wire_type(name: str, dtype: DTypeLike) -> pb.DType:
@@ -153,7 +183,9 @@ def row_size(matrix: Array) -> int:
 def cut(rows: int, row_bytes: int, piece_bytes: int) -> list[slice]:
     """Ranges of at most `piece_bytes`, or of one row. Zero rows give one empty range."""
     step = min(max(piece_bytes // max(row_bytes, 1), 1), _MAX_RANGE_ROWS)
-    return [slice(first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
+    if rows <= step:
+        return [slice(0, rows)]
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 def cut_uneven(sizes: Array, piece_bytes: int) -> list[slice]:

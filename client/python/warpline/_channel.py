@@ -11,6 +11,7 @@ from typing import Any
 from warpline._runtime import Runtime
 
 _SHAPES = {"Run": "stream_stream", "Gemm": "unary_stream"}
+_ROW_METHODS = ("Sample", "Score", "Top")
 # An empty socket takes this much at once, even if its peer has stopped reading.
 _SOCKET_ROOM = 48 << 10
 
@@ -36,7 +37,7 @@ class Channel:
         method = self._methods[name]
         if name in _SHAPES:
             return method(request, **options)
-        if name != "Sample":
+        if name not in _ROW_METHODS:
             return self._runtime.start_unary(method, request, options)
         can_stick = len(request) > _SOCKET_ROOM or len(self.rpcs) > 1 or self._may_hold_data
         return self._runtime.start_quickly(method, request, options, self._grpc, can_stick)

@@ -3,41 +3,34 @@
 import builtins
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
-from warpline._arrays import (
-    BFLOAT16,
-    Array,
-    as_matrix,
-    as_rows,
-    gradients_are_on,
-    like,
-    wants_gradient,
-    wire_type,
-)
+from warpline._arrays import Array, Rows, like, wire_type
 from warpline._call import Call
 from warpline._dispatch import dispatch
-from warpline._errors import InvalidArgumentError
 from warpline._gemm import GemmJob
 from warpline._hold import hold_everywhere
-from warpline._options import check_first_row
+from warpline._operands import name_of, refuse_gradients, right_operand, run_rows
+from warpline._options import LogitBias, LogprobsMode, PerRow, check_first_row
 from warpline._pool import Pool
+from warpline._put import put
 from warpline._replicas import ask_each
+from warpline._results import SampleResult, ScoreResult, TopResult
 from warpline._rpc import unary
 from warpline._runtime import Asyncio, Blocking, Runtime, run
-from warpline._sampling import LogitBias, PerRow, SampleJob, SampleResult
-from warpline._stream import Stream
 from warpline._tls import Tls
 from warpline._watchdog import Watchdog
-from warpline._weights import Source, Weights, describe, upload
+from warpline._weights import Source, Weights, describe_listed
 from warpline.v1 import warpline_pb2 as pb
 
 if TYPE_CHECKING:
     import torch
 
+Path = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
 ArrayT = TypeVar("ArrayT", Array, "torch.Tensor")
@@ -79,36 +72,6 @@ class _Connected:
         self._pool.on_first_use(Watchdog(self._pool).start)
 
 
-def _name_of(argument: str, weights: str | Weights) -> str:
-    name = weights.id if isinstance(weights, Weights) else weights
-    if not isinstance(name, str) or not name or not name.isprintable():
-        raise InvalidArgumentError(f"{argument}: got {name!r:.80}; expected an id or a name")
-    return name
-
-
-def _operand(name: str, value: str | Weights | ArrayLike, left: Array) -> str | Weights | Source:
-    if isinstance(value, str):
-        return _name_of(name, value)
-    if isinstance(value, Weights):
-        return value
-    f32_as = pb.D_TYPE_BF16 if left.dtype == BFLOAT16 else pb.D_TYPE_F16
-    return Source(as_matrix(name, value, operand=True), f32_as)
-
-
-def _refuse_gradients(result: str, inputs: Mapping[str, Any]) -> None:
-    """Raises if autograd expects a gradient to flow from `result` back to one of `inputs`."""
-    if not gradients_are_on():
-        return
-    for name, value in inputs.items():
-        was_put_so = isinstance(value, Weights) and value._source and value._source.wants_gradient
-        if was_put_so or wants_gradient(value):
-            raise InvalidArgumentError(
-                f"{name}: {'the tensor that was put' if was_put_so else 'the tensor'} requires "
-                f"grad, but no gradient flows back through {result}; detach() it, or call under "
-                "torch.no_grad()"
-            )
-
-
 class AsyncClient(_Connected):
     """An asyncio client, for one event loop. Cancelling a task cancels its call.
 
@@ -142,6 +105,8 @@ class AsyncClient(_Connected):
         frequency_penalty: PerRow | None = None,
         presence_penalty: PerRow | None = None,
         logprobs: int | None = None,
+        logprobs_mode: LogprobsMode | None = None,
+        kept: int | None = None,
         skip_bad_rows: bool = False,
         first_row: int | None = None,
         timeout: float | None = None,
@@ -162,46 +127,74 @@ class AsyncClient(_Connected):
             logit_bias: Values to add to logits, by token id.
             prompt_tokens: Ids that get the repetition penalty.
             output_tokens: Ids that get all three penalties.
-            logprobs: Returns each token's log-probability, and this many of the likeliest tokens.
+            logprobs: Returns each token's log-probability, each row's entropy, and this many (0 to
+                32) of the likeliest tokens.
+            logprobs_mode: "raw", the default, describes the input's own distribution. "processed"
+                describes the one that is drawn from, after every option. Implies logprobs=0.
+            kept: Returns how many tokens could be drawn, and up to this many (0 to 1,024) of them.
             skip_bad_rows: A row with NaN, +inf or no mass gives -1 instead of failing the call.
             first_row: The rows draw, and are numbered, as if they began here in a larger batch.
         """
-        call = Call(self._pool, timeout)
-        inputs = {"probs": probs, "logits": logits, "hidden": hidden}
-        given = [(name, value) for name, value in inputs.items() if value is not None]
-        if len(given) != 1:
-            raise InvalidArgumentError("sample: give exactly one of probs, logits and hidden")
-        if (hidden is None) != (weights is None):
-            raise InvalidArgumentError("sample: give both hidden and weights, or neither")
-        if logprobs is not None:
-            _refuse_gradients("logprobs", {**inputs, "weights": weights})
-        rows = as_matrix(*given[0], operand=hidden is not None)
-        head = None if weights is None else _operand("weights", weights, rows)
-        options = {
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "temperature": temperature,
-            "seed": seed,
-            "row_seeds": row_seeds,
-            "step": step,
-            "allowed_tokens": allowed_tokens,
-            "allowed_ids": allowed_ids,
-            "allowed_bitmask": allowed_bitmask,
-            "logit_bias": logit_bias,
-            "prompt_tokens": prompt_tokens,
-            "output_tokens": output_tokens,
-            "repetition_penalty": repetition_penalty,
-            "frequency_penalty": frequency_penalty,
-            "presence_penalty": presence_penalty,
-            "logprobs": logprobs,
-            "skip_bad_rows": None if skip_bad_rows is False else skip_bad_rows,
-            "first_row": first_row,
-        }
-        options = {name: value for name, value in options.items() if value is not None}
-        job = SampleJob(given[0][0], rows, options, self._pool.piece_bytes)
-        await dispatch(call, job, head)
-        return job.result(weights_are_resident=isinstance(head, str | Weights))
+        return cast(SampleResult, await run_rows("sample", self._pool, locals()))
+
+    async def score(
+        self,
+        tokens: ArrayLike,
+        *,
+        probs: ArrayLike | None = None,
+        logits: ArrayLike | None = None,
+        hidden: ArrayLike | None = None,
+        weights: str | Weights | ArrayLike | None = None,
+        logprobs_mode: LogprobsMode | None = None,
+        logprobs: int | None = None,
+        kept: int | None = None,
+        top_k: PerRow | None = None,
+        top_p: PerRow | None = None,
+        min_p: PerRow | None = None,
+        temperature: PerRow | None = None,
+        allowed_tokens: PerRow | None = None,
+        allowed_ids: PerRow | Set[int] | None = None,
+        allowed_bitmask: PerRow | None = None,
+        logit_bias: LogitBias | None = None,
+        prompt_tokens: PerRow | None = None,
+        output_tokens: PerRow | None = None,
+        repetition_penalty: PerRow | None = None,
+        frequency_penalty: PerRow | None = None,
+        presence_penalty: PerRow | None = None,
+        skip_bad_rows: bool = False,
+        first_row: int | None = None,
+        timeout: float | None = None,
+    ) -> ScoreResult:
+        """Gives the log-probability of one token for each row, and the row's entropy.
+
+        With the same row and options, these are the very bits that `sample` reports for the token.
+        The options are `sample`'s. They change the scores only with logprobs_mode="processed".
+
+        Args:
+            tokens: One id for each row, in the input's leading shape: [batch, seq] for an input of
+                [batch, seq, K]. A negative one is padding, and scores 0.
+        """
+        return cast(ScoreResult, await run_rows("score", self._pool, locals()))
+
+    async def top(
+        self,
+        hidden: ArrayLike,
+        weights: str | Weights | ArrayLike,
+        n: int = 10,
+        *,
+        allowed_tokens: PerRow | None = None,
+        allowed_ids: PerRow | Set[int] | None = None,
+        allowed_bitmask: PerRow | None = None,
+        skip_bad_rows: bool = False,
+        first_row: int | None = None,
+        timeout: float | None = None,
+    ) -> TopResult:
+        """Lists the `n` largest logits of each row of `hidden @ weights.T`, with their ids.
+
+        With vectors as `weights` and queries as `hidden`, this is exact search by inner product.
+        `hidden` is [..., K], `n` is 1 to 1,024, and the other arguments are as in `sample`.
+        """
+        return cast(TopResult, await run_rows("top", self._pool, locals()))
 
     async def gemm(
         self,
@@ -223,37 +216,46 @@ class AsyncClient(_Connected):
             first_row: Added to the row numbers in errors, when `a` is part of a larger matrix.
         """
         call = Call(self._pool, timeout)
-        _refuse_gradients("gemm", {"a": a, "b": b})
-        rows, leading = as_rows("a", a)
+        refuse_gradients("gemm", {"a": a, "b": b})
+        rows = Rows("a", a, operand=True, any_rank=True)
         dtype = pb.D_TYPE_UNSPECIFIED
         if result_dtype is not None:
             dtype = wire_type("result_dtype", result_dtype)
-        right = _operand("b", b, rows)
-        job = GemmJob(rows, dtype, check_first_row(first_row, len(rows)), self._pool.piece_bytes)
+        right = right_operand("b", b, rows)
+        job = GemmJob(
+            rows, dtype, check_first_row(first_row, rows.shape[0]), self._pool.piece_bytes
+        )
         carried = isinstance(right, Source) and job.try_to_carry(right)
         await dispatch(call, job, None if carried else right)
         c = job.result()
-        return cast(ArrayT, like(a, c.reshape(*leading, c.shape[1])))
+        return cast(ArrayT, like(a, c.reshape(*rows.leading, c.shape[1])))
 
     async def put(
-        self, weights: ArrayLike, *, f32_as: Any = "float16", timeout: float | None = None
+        self,
+        weights: ArrayLike | Path,
+        *,
+        name: str | None = None,
+        bias: ArrayLike | Path | None = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        f32_as: Any = "float16",
+        timeout: float | None = None,
     ) -> Weights:
-        """Makes [N, K] weights resident on one replica. The handle brings them to the others.
+        """Makes [N, K] weights resident, so that calls need not carry them.
+
+        They turn a sum into the logit `soft_cap * tanh(scale * (sum + bias) / soft_cap)`, with
+        each step left out when it is None.
 
         Args:
+            weights: An array, a torch tensor on any device, a file as PATH[:TENSOR], or a Hugging
+                Face checkpoint's folder or index, which gives the model's whole head.
+            name: Sends the weights to every replica, and moves this name to them on each. The
+                version that had the name is freed once nothing uses it. Without a name, they go to
+                one replica, and the handle brings them to the others.
+            bias: N values, as an array or a PATH[:TENSOR].
             f32_as: float16 or bfloat16: what float32 and float64 weights are rounded to.
         """
-        call, route = Call(self._pool, timeout), self._pool.next_route()
-        matrix = as_matrix("weights", weights, operand=True)
-        if (rounded := wire_type("f32_as", f32_as)) == pb.D_TYPE_F32:
-            raise InvalidArgumentError("f32_as: got float32; expected float16 or bfloat16")
-        source = Source(matrix, rounded, wants_gradient(weights))
-
-        async def attempt() -> Weights:
-            async with Stream(call, route) as stream:
-                return await upload(stream, source, self._pool.piece_bytes)
-
-        return await call.retry(attempt)
+        return await put(Call(self._pool, timeout), weights, name, bias, scale, soft_cap, f32_as)
 
     def hold(
         self, weights: str | Weights, *, timeout: float | None = None
@@ -265,17 +267,24 @@ class AsyncClient(_Connected):
 
         `timeout` covers finding the weights, not the block.
         """
-        return hold_everywhere(self._pool, _name_of("weights", weights), timeout)
+        return hold_everywhere(self._pool, name_of("weights", weights), timeout)
 
     async def list(self, *, timeout: float | None = None) -> builtins.list[Weights]:
         """Returns the weights that any connected replica holds, ordered by id."""
         replies = await ask_each(Call(self._pool, timeout), "ListTensors", pb.ListTensorsRequest())
-        held = {t.id: t for r in replies for t in pb.ListTensorsResponse.FromString(r).tensors}
-        return [describe(held[key]) for key in sorted(held)]
+        copies: dict[str, builtins.list[pb.TensorInfo]] = {}
+        for reply in replies:
+            for info in pb.ListTensorsResponse.FromString(reply).tensors:
+                copies.setdefault(info.id, []).append(info)
+        return [describe_listed(copies[key]) for key in sorted(copies)]
 
     async def delete(self, weights: str | Weights, *, timeout: float | None = None) -> None:
-        """Removes weights from every connected replica. It is an error if none has them."""
-        request = pb.DeleteTensorRequest(id=_name_of("weights", weights))
+        """Removes weights from every connected replica. It is an error if none has them.
+
+        An id or a handle removes the weights with all their names. A name removes that name, and
+        the weights too unless they have another or were also put without one.
+        """
+        request = pb.DeleteTensorRequest(id=name_of("weights", weights))
         await ask_each(Call(self._pool, timeout), "DeleteTensor", request)
 
     async def info(self, *, timeout: float | None = None) -> pb.GetServerInfoResponse:
@@ -312,6 +321,8 @@ class Client(_Connected):
     _runtime = Blocking
 
     sample = _blocking(AsyncClient.sample)
+    score = _blocking(AsyncClient.score)
+    top = _blocking(AsyncClient.top)
     gemm = _blocking(AsyncClient.gemm)
     put = _blocking(AsyncClient.put)
     list = _blocking(AsyncClient.list)

@@ -18,7 +18,7 @@ from warpline._hold import run_held
 from warpline._job import Job, Shape, run_anywhere, run_on_stream
 from warpline._stream import Stream
 from warpline._temporary import run_with_temporary
-from warpline._weights import Source, Weights, upload_again
+from warpline._weights import Source, Weights, explain_absence, upload_again
 
 _UPLOAD_POLL = 0.005
 # How long to look for a replica that lacked weights. It may have gone, or got them from elsewhere.
@@ -33,8 +33,11 @@ async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None)
         await run_with_temporary(call, job, weights)
     elif isinstance(weights, str):
         await _with_resident(call, job, weights, call.pool.shapes.get(weights))
-    elif weights._source is None:
-        await _with_resident(call, job, weights.id, weights.shape)
+    elif weights._reopen is None:
+        try:
+            await _with_resident(call, job, weights.id, weights.shape)
+        except NotFoundError as error:
+            raise explain_absence(weights, error) from None
     else:
         await _with_handle(call, job, weights)
 

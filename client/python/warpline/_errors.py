@@ -31,7 +31,7 @@ class NotFoundError(Error, LookupError):
 
 
 class FailedPreconditionError(Error):
-    """Preloaded weights cannot be deleted, or a handle's array has changed."""
+    """Preloaded weights cannot be deleted or renamed, or a handle's array or file has changed."""
 
     code = StatusCode.FAILED_PRECONDITION
 

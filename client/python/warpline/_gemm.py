@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from warpline._arrays import NUMPY_TYPES, Array, cut, row_size, tensor
+from warpline._arrays import NUMPY_TYPES, Array, Rows, cut, tensor
 from warpline._errors import InvalidArgumentError
 from warpline._job import Shape
 from warpline._weights import Source
@@ -21,7 +21,8 @@ class GemmJob:
     kind: Final = "gemm"
     uses_shape: Final = True
 
-    def __init__(self, a: Array, result_dtype: pb.DType, first_row: int, piece_bytes: int) -> None:
+    def __init__(self, a: Rows, result_dtype: pb.DType, first_row: int, piece_bytes: int) -> None:
+        self.row_count = a.shape[0]
         self._a = a
         self._result_dtype = result_dtype
         self._first_row = first_row
@@ -49,7 +50,7 @@ class GemmJob:
             )
         self._c = None
         self._result_row_bytes = columns * (4 if self._result_dtype == pb.D_TYPE_F32 else 2)
-        return cut(len(a), max(row_size(a), self._result_row_bytes), self._piece_bytes)
+        return cut(self.row_count, max(a.row_bytes, self._result_row_bytes), self._piece_bytes)
 
     def request(self, rows: slice, weights: str | None) -> Parts:
         # An f32 or f64 `a` travels as f32, so the server itself knows to refuse an overflow.
@@ -68,7 +69,7 @@ class GemmJob:
         with self._mutex:
             # A retry of a lone range may meet another version of a name, of another shape or type.
             if self._c is None or (self._c.shape[1], self._c.dtype) != (part.shape[1], part.dtype):
-                self._c = np.empty((len(self._a), part.shape[1]), part.dtype)
+                self._c = np.empty((self.row_count, part.shape[1]), part.dtype)
         first = response.first_row - self._first_row
         self._c[first : first + len(part)] = part
 

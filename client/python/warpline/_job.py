@@ -9,6 +9,7 @@ from warpline._channel import Route
 from warpline._rpc import Rpc
 from warpline._stream import Stream
 from warpline._wire import Parts
+from warpline.v1 import warpline_pb2 as pb
 
 Shape = tuple[int, ...]
 
@@ -20,8 +21,11 @@ class Job(Protocol):
     """An operation on rows. Its ranges may run in any order, on any thread, and more than once."""
 
     @property
-    def kind(self) -> Literal["sample", "gemm"]:
+    def kind(self) -> Literal["sample", "score", "top", "gemm"]:
         """The field of RunRequest."""
+
+    @property
+    def row_count(self) -> int: ...
 
     @property
     def uses_shape(self) -> bool:
@@ -40,7 +44,9 @@ class Job(Protocol):
 
 async def run_on_stream(stream: Stream, job: Job, rows: slice, weights: str | None) -> None:
     accept = functools.partial(job.accept, rows)
-    await stream.ask(job.kind, job.request(rows, weights), accept, job.reply_bytes(rows))
+    is_whole = rows.stop - rows.start == job.row_count
+    priority = pb.PRIORITY_INTERACTIVE if is_whole else pb.PRIORITY_BACKGROUND
+    await stream.ask(job.kind, job.request(rows, weights), accept, job.reply_bytes(rows), priority)
 
 
 async def run_anywhere(

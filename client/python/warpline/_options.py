@@ -1,19 +1,26 @@
-"""Turns the forms that callers give sampling options in into values of SampleRequest's fields.
+"""Turns the forms that callers give sampling options in into values of the requests' fields.
 
 Except where a function takes a `name`, it raises Python's own errors, which its caller names.
 """
 
+import math
 import operator
 import secrets
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from warpline._arrays import Array, as_array
+from warpline._arrays import BFLOAT16, Array, as_array
 from warpline._errors import InvalidArgumentError
 from warpline.v1 import warpline_pb2 as pb
 
+PerRow = ArrayLike | Sequence[Any]
+LogitBias = Mapping[int, float] | Sequence[Mapping[int, float] | None] | ArrayLike
+LogprobsMode = Literal["raw", "processed"]
+
+_MODES = {"raw": pb.LOGPROBS_MODE_RAW, "processed": pb.LOGPROBS_MODE_PROCESSED}
 # The options that are a number for each row, with the number that has no effect.
 _NO_EFFECT = {
     "top_k": 0,
@@ -72,6 +79,77 @@ def check_first_row(value: Any, rows: int) -> int:
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"first_row: {error}") from None
     return first
+
+
+def list_size(value: Any) -> int:
+    """The server checks its range."""
+    if value is None or isinstance(value, bool):
+        raise TypeError(f"got {value}; expected an integer, the number of entries for each row")
+    return integer(value)
+
+
+def logprobs_mode(value: Any) -> pb.LogprobsMode:
+    if not isinstance(value, str) or value not in _MODES:
+        raise ValueError(f'got {value!r:.80}; expected "raw" or "processed"')
+    return _MODES[value]
+
+
+def scored_tokens(value: Any, leading: tuple[int, ...]) -> Array:
+    """`score`'s tokens as a vector. Their shape is `leading`, with or without a 1 after it."""
+    tokens = as_array("tokens", value)
+    if tokens.size and tokens.dtype.kind not in "iu":
+        got = "None" if value is None else tokens.dtype
+        raise TypeError(f"got {got}; expected integers, with a negative one for padding")
+    if tokens.shape not in (leading, (*leading, 1)) and (tokens.shape, leading) != ((), (1,)):
+        raise ValueError(
+            f"got shape {list(tokens.shape)}; expected {list(leading or (1,))}, one for each row"
+        )
+    if tokens.dtype.kind == "u" and tokens.max(initial=0) >= 2**63:
+        raise ValueError(f"{tokens.max()} is not a token's id")
+    return tokens.reshape(-1)
+
+
+def flatten(name: str, value: Any, leading: tuple[int, ...]) -> Any:
+    """Lays an array that has the input's leading dimensions out by row, repeating any of size 1.
+
+    Any other value comes back as it is.
+    """
+    is_number = name in _NO_EFFECT
+    if hasattr(value, "ndim"):
+        array = as_array(name, value)
+    elif is_number and _is_list(value):
+        array = np.array(value, object)
+    else:
+        return value
+    if array.ndim != len(leading) + (not is_number):
+        return value
+    given, entry = array.shape[: len(leading)], array.shape[len(leading) :]
+    if any(size not in (1, wanted) for size, wanted in zip(given, leading, strict=True)):
+        raise ValueError(
+            f"got shape {list(array.shape)}; expected it to begin with {list(leading)}, "
+            "or with a 1 in place of any of those"
+        )
+    if math.prod(given) == 1:
+        return array.reshape(1, *entry)
+    return np.broadcast_to(array, leading + entry).reshape(math.prod(leading), *entry)
+
+
+def ready_numbers(name: str, value: Any) -> Array | None:
+    """An array with a number for each of several rows, if its type shows that all can be sent.
+
+    It saves looking at each one. For None, use `by_row`.
+    """
+    if name in LIST_OPTIONS or getattr(value, "ndim", 0) != 1 or len(value) < 2:
+        return None
+    if not isinstance(value, np.ndarray) and str(getattr(value, "device", "")) != "cpu":
+        return None
+    numbers = as_array(name, value)
+    kind = "f" if numbers.dtype == BFLOAT16 else numbers.dtype.kind
+    if name == "row_seeds":
+        return numbers.astype(np.uint64) if kind in "iu" else None
+    if name == "step":
+        return numbers if kind in "iu" and numbers.min() >= 0 else None
+    return numbers if kind in ("i" if name == "top_k" else "if") else None
 
 
 def numbers_by_row(value: Any) -> list[Any]:

@@ -141,6 +141,9 @@ class Pool:
     def routes_for(self, pieces: int) -> list[Route]:
         return [self.next_route() for _ in range(min(pieces, self.connections))]
 
+    def every_route(self) -> list[Route]:
+        return list(self._routes)
+
     @contextlib.contextmanager
     def private_route(self) -> Iterator[Route]:
         """A route with new connections that nobody else uses, so its RPCs visit each replica."""

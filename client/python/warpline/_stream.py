@@ -63,11 +63,16 @@ class Stream:
         raise UnavailableError(f"{self._call.pool.target} is not a Warpline server")
 
     async def ask(
-        self, kind: str, message: Parts, accept: Accept | None = None, reply_bytes: int = 0
+        self,
+        kind: str,
+        message: Parts,
+        accept: Accept | None = None,
+        reply_bytes: int = 0,
+        priority: pb.Priority = pb.PRIORITY_UNSPECIFIED,
     ) -> pb.RunResponse:
         """As `ask_in_parts`, for a request of one message."""
         size = sum(map(len, message)) + reply_bytes
-        return await self.ask_in_parts(kind, lambda: [message], size, accept)
+        return await self.ask_in_parts(kind, lambda: [message], size, accept, priority)
 
     async def ask_in_parts(
         self,
@@ -75,16 +80,17 @@ class Stream:
         messages: Callable[[], Iterable[Parts]],
         size: int,
         accept: Accept | None = None,
+        priority: pb.Priority = pb.PRIORITY_UNSPECIFIED,
     ) -> pb.RunResponse:
         """Sends `messages()` as the RunRequest field `kind`, again while the replica is busy.
 
         `size` is about how many bytes travel, in both directions. `accept` gets each serialized
-        `sample` or `gemm` reply. Returns the rest of the last reply.
+        reply of an operation. Returns the rest of the last reply.
         """
         self._rpc.bytes_under_way = size
         backoff = Backoff(self._call)
         while True:
-            reply = await self._exchange(kind, messages(), accept)
+            reply = await self._exchange(kind, messages(), accept, priority)
             if not reply.HasField("error"):
                 return reply
             failure = reply.error
@@ -94,12 +100,12 @@ class Stream:
             await backoff.pause_or_raise(error)
 
     async def _exchange(
-        self, kind: str, messages: Iterable[Parts], accept: Accept | None
+        self, kind: str, messages: Iterable[Parts], accept: Accept | None, priority: pb.Priority
     ) -> pb.RunResponse:
         tag, ended = next(self._tags), False
         # The rest of a refused upload is not worth sending.
         wanted = itertools.takewhile(lambda _: not ended, messages)
-        self._send(self._tagged(tag, kind, message) for message in wanted)
+        self._send(self._tagged(tag, kind, message, priority) for message in wanted)
         try:
             while True:
                 data = await self._read()
@@ -114,8 +120,8 @@ class Stream:
             ended = True
 
     @staticmethod
-    def _tagged(tag: int, kind: str, message: Parts) -> bytes:
-        return b"".join(frame(pb.RunRequest(tag=tag), **{kind: message}))
+    def _tagged(tag: int, kind: str, message: Parts, priority: pb.Priority | None = None) -> bytes:
+        return b"".join(frame(pb.RunRequest(tag=tag, priority=priority), **{kind: message}))
 
     async def _read(self) -> bytes:
         if (data := await self._rpc.read()) is None:

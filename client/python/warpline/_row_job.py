@@ -1,0 +1,183 @@
+"""Makes the requests of `sample`, `score` and `top`, whose messages share their field names."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from warpline import _options
+from warpline._arrays import Array, Rows, cut, cut_uneven, row_size, tensor
+from warpline._errors import InvalidArgumentError
+from warpline._job import Shape
+from warpline._results import Gathered, list_places
+from warpline._wire import Parts, frame
+from warpline.v1 import warpline_pb2 as pb
+
+RowKind = Literal["sample", "score", "top"]
+
+_MESSAGES: dict[str, tuple[Any, Any]] = {
+    "sample": (pb.SampleRequest, pb.SampleResponse),
+    "score": (pb.ScoreRequest, pb.ScoreResponse),
+    "top": (pb.TopRequest, pb.TopResponse),
+}
+_ALLOWED_SETS = ("allowed_tokens", "allowed_ids", "allowed_bitmask")
+# The options that say how long a list the reply has for each row.
+_LIST_SIZES = ("logprobs", "kept", "n")
+
+# What the server counts against its memory for each entry of such a list.
+_ENTRY_BYTES = 32
+# Half of what the server takes in one message, apart from tensors.
+_MAX_LIST_BYTES = 16 << 20
+
+
+class RowJob:
+    def __init__(
+        self, kind: RowKind, field: str, rows: Rows, options: dict[str, Any], piece_bytes: int
+    ) -> None:
+        """`field` is the input's name in the request. `options` are the method's, if not None."""
+        self.kind = kind
+        self.row_count = rows.shape[0]
+        self._request_type, self._reply_type = _MESSAGES[kind]
+        self._field = field
+        self._rows = rows
+        self._leading = rows.leading or (1,)
+        self._piece_bytes = piece_bytes
+        self._vocabulary = None if field == "hidden" else rows.shape[1]
+        self._first_row = 0
+        self._entries = 0  # In each row's lists in the reply.
+        self._shared = self._request_type()  # The options that are the same in every range.
+        self._per_row: dict[str, Sequence[Any] | Array] = {}
+        self._list_bytes: list[list[int]] = []  # For each option that has a list for each row.
+        self._mask: _options.Mask | None = None
+        self._words: Array | None = None  # The mask, fitted to the vocabulary.
+        self.gathered: Gathered
+
+        if len(given := [name for name in _ALLOWED_SETS if name in options]) > 1:
+            raise InvalidArgumentError(f"{kind}: give only one of {' and '.join(given)}")
+        # Every range and every retry must draw with the same seed, so we pick a missing one here.
+        if kind == "sample" and "seed" not in options and "row_seeds" not in options:
+            self._shared.seed = secrets.randbits(64)
+            if "step" not in options:
+                self._shared.step.append(0)
+        for name, value in options.items():
+            try:
+                self._set(name, value)
+                if name == "step" and type(value) is not int:
+                    self._check_steps(value, options)
+            except InvalidArgumentError:
+                raise
+            except (AttributeError, OverflowError, TypeError, ValueError) as error:
+                raise InvalidArgumentError(f"{name}: {error}") from None
+
+    @property
+    def uses_shape(self) -> bool:
+        # Half of the last 64-bit word may lie past the vocabulary, and must then be left out.
+        return self._mask is not None and self._mask.tokens_per_item == 64
+
+    def _set(self, name: str, value: Any) -> None:
+        if name == "seed":
+            self._shared.seed = _options.seed_bits(value)
+        elif name == "first_row":
+            self._first_row = _options.check_first_row(value, self.row_count)
+        elif name in _LIST_SIZES:
+            setattr(self._shared, name, size := _options.list_size(value))
+            self._entries += list_places(size)
+        elif name == "logprobs_mode":
+            self._shared.logprobs_mode = _options.logprobs_mode(value)
+        elif name == "skip_bad_rows":
+            self._shared.skip_bad_rows = _options.plain(value)
+        elif name == "tokens":
+            self._per_row[name] = _options.scored_tokens(value, self._rows.leading)
+        else:
+            if len(self._leading) > 1:
+                value = _options.flatten(name, value, self._leading)
+            self._set_for_rows(name, value)
+
+    def _set_for_rows(self, name: str, value: Any) -> None:
+        """For the options that take one value, or one for each row."""
+        if name in ("allowed_tokens", "allowed_bitmask"):
+            self._mask = _options.parse_mask(name, value)
+            if self._mask is not None:
+                self._check_count(name, len(self._mask))
+            return
+        if (numbers := _options.ready_numbers(name, value)) is not None:
+            self._check_count(name, len(numbers))
+            self._per_row[name] = numbers
+            return
+        values = _options.by_row(name, value, self._vocabulary)
+        self._check_count(name, len(values))
+        if name not in ("row_seeds", "step") and values.count(None) == len(values):
+            return
+        entries = _options.entries(name, values)
+        shared = len(entries) == 1 and name != "row_seeds"
+        # Filling a message checks types and ranges before anything is sent.
+        filled = self._shared if shared else self._request_type()
+        getattr(filled, name).extend(entries)
+        if not shared:
+            self._per_row[name] = entries
+            if name in _options.LIST_OPTIONS:
+                self._list_bytes.append([entry.ByteSize() for entry in entries])
+
+    def _check_count(self, name: str, count: int) -> None:
+        """Only we can check this: the server sees a range's share of the values."""
+        if count == self.row_count or (count == 1 and name != "row_seeds"):
+            return
+        allowed = {self.row_count} if name == "row_seeds" else {1, self.row_count}
+        message = (
+            f"{name}: got {count} values for {self.row_count} rows; "
+            f"expected {' or '.join(map(str, sorted(allowed)))}"
+        )
+        if len(self._leading) > 1:
+            message += (
+                f", or an array whose shape begins with {list(self._leading)}, "
+                "where a 1 in place of a size repeats the value"
+            )
+        raise InvalidArgumentError(message)
+
+    def _check_steps(self, value: Any, options: dict[str, Any]) -> None:
+        """A row's step may be None only if the caller gave that row no seed."""
+        if isinstance(self._per_row.get("step"), np.ndarray):
+            return
+        steps = _options.numbers_by_row(value)
+        if None in steps:
+            seeds = _options.numbers_by_row(options.get("row_seeds", options.get("seed")))
+            for row in range(self.row_count):
+                if steps[row % len(steps)] is None and seeds[row % len(seeds)] is not None:
+                    raise ValueError(f"row {row} has a seed, so it needs a step")
+
+    def cut(self, weights_shape: Shape | None) -> list[slice]:
+        depth = self._rows.shape[1]
+        if weights_shape and weights_shape[1] != depth:
+            raise InvalidArgumentError(
+                f"{self.kind}: hidden is {[*self._leading, depth]} but weights is "
+                f"{list(weights_shape)}; weights must be [V, {depth}]"
+            )
+        row_bytes = self._rows.row_bytes + _ENTRY_BYTES * self._entries
+        if self._mask is not None:
+            self._words = self._mask.words(weights_shape[0] if weights_shape else self._vocabulary)
+            row_bytes += row_size(self._words) if len(self._words) > 1 else 0
+        self.gathered = Gathered(self._shared, self._leading)
+        if self._list_bytes and self.row_count:
+            sizes = row_bytes + np.sum(self._list_bytes, axis=0)
+            return cut_uneven(sizes, min(self._piece_bytes, _MAX_LIST_BYTES))
+        return cut(self.row_count, row_bytes, self._piece_bytes)
+
+    def request(self, rows: slice, weights: str | None) -> Parts:
+        request = self._request_type(weights=weights, first_row=self._first_row + rows.start)
+        for name, entries in self._per_row.items():
+            part = entries[rows]
+            getattr(request, name).extend(part.tolist() if isinstance(part, np.ndarray) else part)
+        tensors = {self._field: tensor(self._rows[rows])}
+        if self._words is not None:
+            words = self._words if len(self._words) == 1 else self._words[rows]
+            header = pb.Tensor(dtype=pb.D_TYPE_I32, shape=words.shape)
+            tensors["allowed_tokens"] = frame(header, data=[words.tobytes()])
+        # Two serialized messages, one after the other, are read as one.
+        return [self._shared.SerializeToString(), *frame(request, **tensors)]
+
+    def reply_bytes(self, rows: slice) -> int:
+        return int(rows.stop - rows.start) * 8 * (1 + self._entries)
+
+    def accept(self, rows: slice, reply: memoryview) -> None:
+        self.gathered.add(rows, self._reply_type.FromString(bytes(reply)))
