@@ -21,7 +21,10 @@ ldd "$build"/bin/* | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
   grep -Ev '/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cuda|cudart|cublas|cublasLt))\.so' |
   xargs cp --dereference --target-directory "$bundle/build/lib"
 tar --create --exclude __pycache__ README.md pyproject.toml docs client/python client/examples \
-  proto/warpline tests/{bench,e2e,gpu,requirements.txt} tests/kernels/sampling/golden.inc |
+  deploy/make-certificates.sh proto/warpline tests/{bench,e2e,gpu,requirements.txt} \
+  tests/kernels/*/*.inc |
   tar --extract --directory "$bundle"
-tar --create --use-compress-program 'xz -T0 -1' --file "$bundle.tar.xz" --directory "$build" warpline-bundle
+# Several programs hold the same kernels. A dictionary that spans them all stores those once.
+tar --create --directory "$build" warpline-bundle |
+  xz --threads=1 --lzma2=preset=2,dict=192MiB >"$bundle.tar.xz"
 echo "Packed $bundle.tar.xz. On the GPU host, unpack it and run warpline-bundle/tests/gpu/run.sh"

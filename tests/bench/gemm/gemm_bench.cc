@@ -1,31 +1,27 @@
-// Times the planned GEMM against cublasGemmEx and against reading B once. Prints Markdown.
-#include <cublas_v2.h>
-
+// Times the planned GEMM against cublasGemmEx, against the fastest plan that cuBLASLt offers, and
+// against reading B once. Prints Markdown. What fails is left out, and the exit code is 1.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
-#include <functional>
 #include <numeric>
-#include <random>
+#include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "kernels/cuda/owners.h"
+#include "kernels/cuda/status.h"
 #include "kernels/gemm/arithmetic.h"
 #include "kernels/gemm/cuda.h"
-#include "kernels/gemm/plan/trial_kernels.h"
-#include "tensor/half.h"
+#include "tests/bench/gemm/cublas_baselines.h"
+#include "tests/bench/gemm/timer.h"
 #include "tests/bench/read_once.h"
 
 namespace warpline::bench {
 namespace {
 
 using kernels::GemmArgs;
-using Graph = std::unique_ptr<CUgraphExec_st, kernels::CudaDeleter<cudaGraphExecDestroy>>;
-
-constexpr int64_t kPoolBytes = int64_t{3} << 30;
-constexpr int64_t kResultBytes = int64_t{256} << 20;
 
 struct Workload {
   int64_t n;
@@ -45,183 +41,209 @@ std::vector<Workload> CoreJobs() {
                                      952, 8828, 11006, 12251, 12853, 14915, 16294}}};
 }
 
-void Check(int error) {
-  if (error == 0) return;
-  std::fprintf(stderr, "a CUDA or cuBLAS call failed with code %d\n", error);
-  std::exit(1);
-}
+// Tuning times every plan in a short heat, and the quickest few in a final. The winner is then
+// measured afresh beside the others, so that its luck in the tuning does not count.
+struct Schedule {
+  const char* name;
+  Method method;
+  int heat_rounds;
+  int final_rounds;
+  int measured_rounds;
+};
 
-void Check(const absl::Status& status) {
-  if (status.ok()) return;
-  std::fprintf(stderr, "%s\n", status.ToString().c_str());
-  std::exit(1);
-}
+constexpr std::array<Schedule, 2> kSchedules = {
+    {{"Replayed", Method::kReplayed, 4, 12, 20}, {"Alone", Method::kAlone, 12, 48, 100}}};
+constexpr size_t kFinalists = 5;
+// Before that, a plan is dropped if a few single launches take this many times the quickest plan's.
+constexpr double kHopeless = 1.5;
 
-// Hands out device memory in a circle, so that nothing is in the cache when it is used again.
-class Pool {
+// Our speed-ups over one baseline, each with its shape.
+class SpeedUps {
  public:
-  explicit Pool(cudaStream_t stream) {
-    std::mt19937 random(1);
-    std::normal_distribution<float> normal;
-    std::vector<uint16_t> values(4 << 20);
-    for (uint16_t& value : values) value = FloatToF16(normal(random));
-    for (int64_t offset = 0; offset < kPoolBytes; offset += std::ssize(values) * 2) {
-      const void* from = offset == 0 ? static_cast<void*>(values.data()) : memory_.get();
-      Check(cudaMemcpyAsync(memory_.get() + offset, from, values.size() * 2, cudaMemcpyDefault,
-                            stream));
-    }
-    Check(cudaStreamSynchronize(stream));
+  double Add(double ratio, const GemmArgs& shape) {
+    ratios_.emplace_back(ratio, absl::StrFormat("%d x %d, M = %d", shape.n, shape.k, shape.m));
+    return ratio;
   }
 
-  void* Next(int64_t bytes) {
-    if (cursor_ + bytes > kPoolBytes) cursor_ = 0;
-    return memory_.get() + std::exchange(cursor_, cursor_ + kernels::RoundUp(bytes, 1 << 16));
+  void Print(const char* method, const char* baseline) const {
+    if (ratios_.empty()) return;
+    double logs = 0;
+    for (const auto& [ratio, shape] : ratios_) logs += std::log(ratio);
+    const auto& [least, least_shape] = *std::ranges::min_element(ratios_);
+    absl::PrintF("| %s | %s | %d | %.3f | %.3f (%s) |\n", method, baseline, ratios_.size(),
+                 std::exp(logs / ratios_.size()), least, least_shape);
   }
 
  private:
-  kernels::DeviceMemory memory_ = kernels::AllocateDevice(kPoolBytes).value();
-  int64_t cursor_ = 0;
+  std::vector<std::pair<double, std::string>> ratios_;
 };
 
+struct Summary {
+  SpeedUps over_default;
+  SpeedUps over_tuned;
+};
+
+// Borrows what it is given.
 class Bench {
  public:
-  Bench() {
-    cublasHandle_t handle = nullptr;
-    Check(cublasCreate(&handle));
-    cublas_.reset(handle);
-    Check(cublasSetStream(handle, stream_.get()));
-    Check(cublasSetWorkspace(handle, workspace_.get(), kernels::CudaGemm::kWorkspaceBytes));
-  }
+  Bench(Timer& timer, const CublasBaselines& cublas, kernels::CudaGemm& gemm, void* workspace)
+      : timer_(timer), cublas_(cublas), gemm_(gemm), workspace_(workspace) {}
 
-  // Prints a table, and adds each row's speed-ups to `replayed` and `alone`.
-  void Report(const Workload& work, std::vector<double>& replayed, std::vector<double>& alone) {
-    std::printf("\nN = %ld, K = %ld, %s result; µs\n\n", work.n, work.k, DTypeName(work.result));
-    std::puts(
-        "| M | Runs on | Warpline | cuBLAS | Speed-up | Read B | Over that | Warpline alone "
-        "| cuBLAS alone | Speed-up |\n|---|---|---|---|---|---|---|---|---|---|");
-    for (const int64_t m : work.rows) {
-      const GemmArgs shape{.result = work.result,
-                           .m = m,
-                           .n = work.n,
-                           .k = work.k,
-                           .c_stride = kernels::RoundUp(work.n, 64),
-                           .row_capacity = kernels::RoundUp(m, 128)};
-      const bool own = gemm_->Plan(shape).value() == kernels::GemmEngine::kOwnKernel;
-      const auto [ours, theirs, read] = TimeReplayed(shape);
-      const auto [ours_alone, theirs_alone, read_alone] = TimeAlone(shape);
-      std::printf("| %ld | %s | %.2f | %.2f | %.3f | %.2f | %.2f | %.2f | %.2f | %.3f |\n", m,
-                  own ? "ours" : "cuBLASLt", ours, theirs, replayed.emplace_back(theirs / ours),
-                  read, ours / read, ours_alone, theirs_alone,
-                  alone.emplace_back(theirs_alone / ours_alone));
+  bool failed() const { return failed_; }
+
+  // Prints a table for each workload, and one that sums them up.
+  void Report(const char* title, const std::vector<Workload>& workloads) {
+    summaries_ = {};
+    for (const Workload& work : workloads) {
+      absl::PrintF("\nN = %d, K = %d, %s result; µs\n\n", work.n, work.k, DTypeName(work.result));
+      std::puts(
+          "| M | Runs on | Plans tried | Method | Warpline | cublasGemmEx | Speed-up | Tuned "
+          "cuBLASLt "
+          "| Speed-up | Read B | Over that |\n|---|---|---|---|---|---|---|---|---|---|---|");
+      for (const int64_t m : work.rows) {
+        const GemmArgs shape{.result = work.result,
+                             .m = m,
+                             .n = work.n,
+                             .k = work.k,
+                             .c_stride = kernels::RoundUp(work.n, 64),
+                             .row_capacity = kernels::RoundUp(m, 128)};
+        Note(ReportShape(shape), shape);
+        std::fflush(stdout);
+      }
     }
+    absl::PrintF("\n| Summary: %s | Speed-up over | Shapes | Geometric mean | Least |\n", title);
+    std::puts("|---|---|---|---|---|");
+    for (size_t i = 0; i < kSchedules.size(); ++i) {
+      summaries_[i].over_default.Print(kSchedules[i].name, "cublasGemmEx");
+      summaries_[i].over_tuned.Print(kSchedules[i].name, "tuned cuBLASLt");
+    }
+    std::fflush(stdout);
   }
 
  private:
-  enum Side { kOurs, kCublas, kRead, kSides };
-  using Times = std::array<double, kSides>;
+  enum Side { kOurs, kDefault, kRead, kTuned };
 
-  void Launch(int side, GemmArgs args) {
-    args.a = operands_.Next(args.row_capacity * args.k * 2);
-    args.b = operands_.Next(args.n * args.k * 2);
-    args.c = result_.get();
-    if (side == kOurs) return Check(gemm_->Run(args, workspace_.get(), stream_.get()));
-    if (side == kRead) {
-      return Check(ReadOnce(args.b, args.n * args.k * 2, /*loads=*/8, args.c, stream_.get()));
-    }
-    constexpr float kAlpha = 1;
-    constexpr float kBeta = 0;
-    Check(cublasGemmEx(cublas_.get(), CUBLAS_OP_T, CUBLAS_OP_N, args.n, args.m, args.k, &kAlpha,
-                       args.b, CUDA_R_16F, args.k, args.a, CUDA_R_16F, args.k, &kBeta, args.c,
-                       args.result == DType::kF32 ? CUDA_R_32F : CUDA_R_16F, args.c_stride,
-                       CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+  void Note(const absl::Status& status, const GemmArgs& shape) {
+    if (status.ok()) return;
+    failed_ = true;
+    absl::FPrintF(stderr, "%d x %d, M = %d: %s\n", shape.n, shape.k, shape.m, status.ToString());
   }
 
-  // The time of what `queue` puts on the stream for each side: the mean of the middle half of its
-  // samples, taken in shuffled turns. A pause lets the host finish queueing before the clock
-  // starts.
-  Times Interleave(int rounds, const std::function<void(int side)>& queue) {
-    std::array<std::vector<float>, kSides> samples;
-    std::array<int, kSides> order = {kOurs, kCublas, kRead};
-    for (int turn = 0; turn < rounds * kSides; ++turn) {
-      if (turn % kSides == 0) std::ranges::shuffle(order, random_);
-      const int side = order[turn % kSides];
-      Check(kernels::LaunchPause(100, stream_.get()));
-      Check(cudaEventRecord(start_.get(), stream_.get()));
-      queue(side);
-      Check(cudaEventRecord(stop_.get(), stream_.get()));
-      Check(cudaEventSynchronize(stop_.get()));
-      Check(cudaEventElapsedTime(&samples[side].emplace_back(), start_.get(), stop_.get()));
+  // The heuristic may offer a plan that then refuses to run. Those are passed over.
+  std::vector<Contender> WorkingPlans(const GemmArgs& shape) {
+    const absl::StatusOr<std::vector<kernels::CublasPlan>> plans = cublas_.Plans(shape);
+    Note(plans.status(), shape);
+    std::vector<Contender> working;
+    for (const kernels::CublasPlan& plan : plans.value_or(std::vector<kernels::CublasPlan>())) {
+      Contender run = [this, plan](const GemmArgs& args) { return cublas_.RunPlan(args, plan); };
+      if (const absl::Status status = timer_.Try(run, shape); status.ok()) {
+        working.push_back(std::move(run));
+      } else {
+        absl::FPrintF(stderr, "M = %d: passed over a plan: %s\n", shape.m, status.message());
+      }
     }
-    Times times{};
-    for (int side = 0; side < kSides; ++side) {
-      std::ranges::sort(samples[side]);
-      const auto middle = samples[side].begin() + rounds / 4;
-      times[side] = 1000 * std::reduce(middle, middle + rounds / 2, 0.0) / (rounds / 2.0);
-    }
-    return times;
+    return working;
   }
 
-  // Launches follow one another in a graph.
-  Times TimeReplayed(const GemmArgs& shape) {
-    const int launches = shape.m > 1024 || shape.n > 65536 ? 4 : 32;
-    std::array<Graph, kSides> graphs;
-    for (int side = 0; side < kSides; ++side) {
-      cudaGraph_t graph = nullptr;
-      cudaGraphExec_t executable = nullptr;
-      Launch(side, shape);
-      Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal));
-      for (int i = 0; i < launches; ++i) Launch(side, shape);
-      Check(cudaStreamEndCapture(stream_.get(), &graph));
-      Check(cudaGraphInstantiate(&executable, graph));
-      Check(cudaGraphDestroy(graph));
-      graphs[side].reset(executable);
+  absl::StatusOr<std::vector<Contender>> WithoutHopeless(const std::vector<Contender>& plans,
+                                                         const GemmArgs& shape) {
+    if (plans.empty()) return absl::NotFoundError("cuBLASLt has no plan that runs");
+    WARPLINE_ASSIGN_OR_RETURN(const std::vector<double> times,
+                              timer_.Time(plans, shape, Method::kAlone, /*rounds=*/4));
+    const double limit = kHopeless * std::ranges::min(times);
+    std::vector<Contender> kept;
+    for (size_t i = 0; i < plans.size(); ++i) {
+      if (times[i] <= limit) kept.push_back(plans[i]);
     }
-    Times times = Interleave(
-        20, [&](int side) { Check(cudaGraphLaunch(graphs[side].get(), stream_.get())); });
-    for (double& time : times) time /= launches;
-    return times;
+    return kept;
   }
 
-  // One launch between two events on an idle GPU, as a request has it.
-  Times TimeAlone(const GemmArgs& shape) {
-    return Interleave(100, [&](int side) { Launch(side, shape); });
+  // `plans` is not empty.
+  absl::StatusOr<Contender> Tune(std::vector<Contender> plans, const GemmArgs& shape,
+                                 const Schedule& schedule) {
+    for (const int rounds : {schedule.heat_rounds, schedule.final_rounds}) {
+      WARPLINE_ASSIGN_OR_RETURN(const std::vector<double> times,
+                                timer_.Time(plans, shape, schedule.method, rounds));
+      std::vector<size_t> order(plans.size());
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::sort(order, {}, [&](size_t i) { return times[i]; });
+      std::vector<Contender> quickest(std::min(kFinalists, plans.size()));
+      for (size_t i = 0; i < quickest.size(); ++i) quickest[i] = plans[order[i]];
+      plans = std::move(quickest);
+    }
+    return plans.front();
   }
 
-  std::mt19937 random_{1};
-  kernels::CudaStream stream_ = kernels::CreateStream().value();
-  kernels::CudaEvent start_ = kernels::CreateEvent().value();
-  kernels::CudaEvent stop_ = kernels::CreateEvent().value();
-  kernels::DeviceMemory workspace_ =
-      kernels::AllocateDevice(kernels::CudaGemm::kWorkspaceBytes).value();
-  Pool operands_{stream_.get()};
-  kernels::DeviceMemory result_ = kernels::AllocateDevice(kResultBytes).value();  // As in a lane.
-  std::unique_ptr<kernels::CudaGemm> gemm_ = kernels::CudaGemm::Create({}).value();
-  std::unique_ptr<cublasContext, kernels::CudaDeleter<cublasDestroy>> cublas_;
+  // In the order of Side.
+  std::vector<Contender> UntunedSides() {
+    cudaStream_t stream = timer_.stream();
+    return {[this, stream](const GemmArgs& args) { return gemm_.Run(args, workspace_, stream); },
+            [this](const GemmArgs& args) { return cublas_.RunDefault(args); },
+            [stream](const GemmArgs& args) {
+              return kernels::CudaStatus(
+                  ReadOnce(args.b, args.n * args.k * 2, /*loads=*/8, args.c, stream), "ReadOnce");
+            }};
+  }
+
+  absl::Status ReportShape(const GemmArgs& shape) {
+    WARPLINE_ASSIGN_OR_RETURN(const kernels::GemmEngine engine, gemm_.Plan(shape));
+    for (const Contender& side : UntunedSides()) WARPLINE_RETURN_IF_ERROR(timer_.Try(side, shape));
+    const std::vector<Contender> plans = WorkingPlans(shape);
+    const absl::StatusOr<std::vector<Contender>> hopeful = WithoutHopeless(plans, shape);
+    for (size_t i = 0; i < kSchedules.size(); ++i) {
+      const Schedule& schedule = kSchedules[i];
+      std::vector<Contender> sides = UntunedSides();
+      const absl::StatusOr<Contender> tuned =
+          hopeful.ok() ? Tune(*hopeful, shape, schedule) : hopeful.status();
+      Note(tuned.status(), shape);
+      if (tuned.ok()) sides.push_back(*tuned);
+      WARPLINE_ASSIGN_OR_RETURN(
+          const std::vector<double> times,
+          timer_.Time(sides, shape, schedule.method, schedule.measured_rounds));
+
+      const auto cells = [&](Side side, SpeedUps& all) {
+        const double speed_up = all.Add(times[side] / times[kOurs], shape);
+        return absl::StrFormat("%.2f | %.3f", times[side], speed_up);
+      };
+      absl::PrintF("| %d | %s | %d | %s | %.2f | %s | %s | %.2f | %.2f |\n", shape.m,
+                   engine == kernels::GemmEngine::kOwnKernel ? "ours" : "cuBLASLt", plans.size(),
+                   schedule.name, times[kOurs], cells(kDefault, summaries_[i].over_default),
+                   tuned.ok() ? cells(kTuned, summaries_[i].over_tuned) : "failed | ", times[kRead],
+                   times[kOurs] / times[kRead]);
+    }
+    return absl::OkStatus();
+  }
+
+  Timer& timer_;
+  const CublasBaselines& cublas_;
+  kernels::CudaGemm& gemm_;
+  void* workspace_;
+  std::array<Summary, kSchedules.size()> summaries_;
+  bool failed_ = false;
 };
 
-void Summarise(const char* name, const std::vector<double>& ratios) {
-  double logs = 0;
-  for (const double ratio : ratios) logs += std::log(ratio);
-  std::printf("%s, over %zu values of M: geometric mean %.3f, least %.3f\n", name, ratios.size(),
-              std::exp(logs / ratios.size()), std::ranges::min(ratios));
-}
-
-void Run() {
+absl::Status Run() {
   cudaDeviceProp device{};
-  Check(cudaGetDeviceProperties(&device, 0));
-  std::printf("%s\n", device.name);
-  Bench bench;
-  std::vector<double> replayed;
-  std::vector<double> alone;
-  for (const Workload& work : CoreJobs()) bench.Report(work, replayed, alone);
-  std::puts("");
-  Summarise("Replayed", replayed);
-  Summarise("Alone", alone);
-  bench.Report({128256, 4096, DType::kF32, {1, 8, 16, 32, 64, 128, 256}}, replayed, alone);
-  bench.Report({50257, 768, DType::kF32, {1, 16, 64, 256}}, replayed, alone);
+  WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&device, 0));
+  absl::PrintF("%s, cuBLASLt %d\n", device.name, cublasLtGetVersion());
+  WARPLINE_ASSIGN_OR_RETURN(Timer timer, Timer::Create());
+  WARPLINE_ASSIGN_OR_RETURN(const CublasBaselines cublas, CublasBaselines::Create(timer.stream()));
+  WARPLINE_ASSIGN_OR_RETURN(const kernels::DeviceMemory workspace,
+                            kernels::AllocateDevice(kernels::CudaGemm::kWorkspaceBytes));
+  WARPLINE_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::CudaGemm> gemm,
+                            kernels::CudaGemm::Create({}));
+  Bench bench(timer, cublas, *gemm, workspace.get());
+  bench.Report("FlashInfer-Bench's shapes", CoreJobs());
+  bench.Report("language-model heads", {{128256, 4096, DType::kF32, {1, 8, 16, 32, 64, 128, 256}},
+                                        {50257, 768, DType::kF32, {1, 16, 64, 256}}});
+  return bench.failed() ? absl::InternalError("some measurements are missing") : absl::OkStatus();
 }
 
 }  // namespace
 }  // namespace warpline::bench
 
-int main() { warpline::bench::Run(); }
+int main() {
+  const absl::Status status = warpline::bench::Run();
+  if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.ToString());
+  return status.ok() ? 0 : 1;
+}

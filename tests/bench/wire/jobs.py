@@ -1,9 +1,6 @@
-"""The jobs that every contender runs, their inputs, and how a Python client is timed."""
+"""The jobs that every contender runs, their inputs, and the check of their answers."""
 
 import math
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,23 +52,19 @@ class Job:
         last = inputs[0][-1].astype(np.float32)
         if self.kind == "probs":
             assert (last > last[result[-1]]).sum() < TOP_K
+        elif self.kind == "hidden":
+            logits = np.correlate(_values(self.n, self.k).astype(np.float32), last)
+            assert (logits > logits[result[-1]] + 0.001).sum() < TOP_K
         else:
-            expected = halves(self.n, self.k)[:64].astype(np.float32) @ last
-            np.testing.assert_allclose(result[-1, :64], expected, rtol=0.01, atol=0.01)
+            expected = halves(64, self.k).astype(np.float32) @ last
+            np.testing.assert_allclose(result[-1, :64], expected, rtol=0.01, atol=0.002)
+
+
+def _values(rows: int, columns: int) -> Array:
+    normal = np.random.default_rng(1).standard_normal(rows + columns - 1, np.float32)
+    return (normal / math.sqrt(columns)).astype(np.float16)
 
 
 def halves(rows: int, columns: int) -> Array:
-    """Random f16 values. They repeat after 509 rows, since a gigabyte of them is slow to draw."""
-    block = np.random.default_rng(1).standard_normal((509, columns), np.float32)
-    return np.resize((block / math.sqrt(columns)).astype(np.float16), (rows, columns))
-
-
-def median_us(call: Callable[[], object], seconds: float) -> float:
-    call()
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
+    """Random f16 values. A gigabyte is slow to draw, so each row is the last one moved by one."""
+    return np.lib.stride_tricks.sliding_window_view(_values(rows, columns), columns).copy()

@@ -1,14 +1,18 @@
 """The service that users write today: Python grpcio, `bytes` fields, unary calls and PyTorch.
 
-Usage: plain.py WEIGHTS.npy
+Usage: plain.py WEIGHTS.npy [IDENTITY]
+
+IDENTITY is the folder of its files for mutual TLS.
 """
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import grpc
 import numpy as np
+from certificates import EXPECT_SERVER_NAME, Identity
 from jobs import Array, Job
 from warpline.v1 import warpline_pb2 as pb
 
@@ -25,8 +29,14 @@ def _view(tensor: pb.Tensor, dtype: type[Any]) -> Array:
 
 
 class Client:
-    def __init__(self, target: str) -> None:
-        channel: Any = grpc.insecure_channel(target, LIMITS)
+    def __init__(self, target: str, identity: Identity | None) -> None:
+        channel: Any
+        if identity:
+            pems = (path.read_bytes() for path in (identity.ca, identity.key, identity.cert))
+            options = [*LIMITS, EXPECT_SERVER_NAME]
+            channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), options)
+        else:
+            channel = grpc.insecure_channel(target, LIMITS)
         self._sample = channel.unary_unary("/Plain/Sample")
         self._gemm = channel.unary_unary("/Plain/Gemm")
 
@@ -42,7 +52,7 @@ class Client:
         return _view(pb.GemmResponse.FromString(self._gemm(gemm.SerializeToString())).c, np.float16)
 
 
-def serve(weights_file: str) -> None:
+def serve(weights_file: str, identity: Identity | None) -> None:
     from torch_model import Model  # Its clients need not load PyTorch.
 
     model = Model(weights_file)
@@ -63,11 +73,16 @@ def serve(weights_file: str) -> None:
     }
     handlers = [grpc.method_handlers_generic_handler("Plain", methods)]
     server = grpc.server(ThreadPoolExecutor(4), handlers, options=LIMITS)
-    port = server.add_insecure_port("127.0.0.1:0")
+    if identity:
+        pair = (identity.key.read_bytes(), identity.cert.read_bytes())
+        mutual = grpc.ssl_server_credentials([pair], identity.ca.read_bytes(), True)
+        port = server.add_secure_port("127.0.0.1:0", mutual)
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     print(f"listening on 127.0.0.1:{port}", flush=True)
     server.wait_for_termination()
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(sys.argv[1], Identity(Path(sys.argv[2])) if len(sys.argv) > 2 else None)

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
+# What each link adds to a contender's name in the results.
+LINKS = {"plaintext": "", "mutual TLS": "_tls"}
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -27,15 +29,88 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.1f}x"
 
 
-def baselines(races: Results) -> None:
-    def row(name: str, race: Results) -> list[object]:
-        ours = latency(race["ours"])
-        others = [race.get(key, "") for key in ("bare", "plain", "triton", "python", "numpy")]
-        return [name, ours, *others, times(race["plain"] / ours), times(ours / race["bare"])]
+def median(race: Results, name: str) -> object:
+    return latency(race[name]) if name in race else ""
 
-    heading = ["Median µs", "Warpline", "Bare", "Plain", "Triton", "Python client", "NumPy"]
-    table([*heading, "Plain / ours", "Ours / bare"], (row(*item) for item in races.items()))
-    other_jobs({name: race["ours"] for name, race in races.items()})
+
+def ratio(race: Results, name: str, other: str) -> str:
+    """The first contender's time over the other's. Empty if either did not run."""
+    both_ran = name in race and other in race
+    return times(latency(race[name]) / latency(race[other])) if both_ran else ""
+
+
+def spread(run: Results) -> str:
+    return f"{min(run['turns_us']):,.0f} to {max(run['turns_us']):,.0f}"
+
+
+def against_baselines(races: Results, ours: str, label: str, extra: dict[str, str]) -> None:
+    """`extra` has further contenders, by their headings."""
+    table(
+        ["Median µs", "Link", label, "Plain", "Triton", "Faster than plain", "Than Triton", *extra],
+        (
+            [name, link]
+            + [median(race, each + suffix) for each in (ours, "plain", "triton")]
+            + [ratio(race, each + suffix, ours + suffix) for each in ("plain", "triton")]
+            + [median(race, each + suffix) for each in extra.values()]
+            for link, suffix in LINKS.items()
+            for name, race in races.items()
+            if ours + suffix in race
+        ),
+    )
+
+
+def baselines(races: Results) -> None:
+    print("Python against Python. Ours uses up to eight connections, and each baseline one.\n")
+    extra = {"Ours on one connection": "python_one_connection", "NumPy, no call": "numpy"}
+    against_baselines(races, "python", "Warpline, Python client", extra)
+    print("Our C++ client, on up to eight connections, against the same Python baselines.\n")
+    against_baselines(races, "cpp", "Warpline, C++ client", {})
+    table(
+        ["Median µs", "Warpline, C++ client", "Bare", "Slower than bare"],
+        (
+            [name, median(race, "cpp"), median(race, "bare"), ratio(race, "cpp", "bare")]
+            for name, race in races.items()
+        ),
+    )
+    clients = {"C++ client": "cpp", "Python client": "python", "Plain": "plain", "Triton": "triton"}
+    table(
+        ["Cost of mutual TLS", *clients],
+        (
+            [name] + [ratio(race, f"{each}_tls", each) for each in clients.values()]
+            for name, race in races.items()
+            if "cpp_tls" in race
+        ),
+    )
+    other_jobs({name: race["cpp"] for name, race in races.items() if "cpp" in race})
+
+
+def previous(races: Results) -> None:
+    def row(name: str, old: Results, new: Results) -> list[object]:
+        cells = [f"{latency(run):,.0f} ({spread(run)})" for run in (old, new)]
+        rates = [old["rows_per_s"], new["rows_per_s"]]
+        return [name, *cells, times(latency(old) / latency(new)), *rates]
+
+    table(
+        ["Median µs (all turns)", "Previous", "Now", "Speed-up", "Rows/s before", "Rows/s now"],
+        (
+            row(f"{name}, {label}", race[f"{client}_previous"], race[client])
+            for label, client in (("C++", "cpp"), ("Python", "python"))
+            for name, race in races.items()
+            if {client, f"{client}_previous"} <= race.keys()
+        ),
+    )
+
+
+def samples(races: Results) -> None:
+    """How far the figures of `baselines` can be trusted."""
+    table(
+        ["Job", "Contender", "Calls timed", "Medians of its turns, µs"],
+        (
+            [name, contender, run["all_calls"] or "", spread(run)]
+            for name, race in races.items()
+            for contender, run in race.items()
+        ),
+    )
 
 
 def other_jobs(runs: Results) -> None:
@@ -72,14 +147,6 @@ def scaling(pairs: Results) -> None:
     )
 
 
-def tls(pairs: Results) -> None:
-    medians = {name: (latency(pair["off"]), latency(pair["on"])) for name, pair in pairs.items()}
-    table(
-        ["Median µs", "Plaintext", "TLS", "Cost"],
-        ([name, off, on, times(on / off)] for name, (off, on) in medians.items()),
-    )
-
-
 def curves(by_name: Results) -> None:
     loads({f"{name}, {run['callers']}": run for name, runs in by_name.items() for run in runs})
 
@@ -111,9 +178,13 @@ def plot(by_name: Results, path: str) -> None:
 
 def main() -> None:
     results = json.loads(Path(sys.argv[1]).read_text())
-    printers = {show.__name__: show for show in (baselines, other_jobs, scaling, tls, curves)}
+    printers = {show.__name__: show for show in (baselines, previous, other_jobs, scaling, curves)}
     for part, found in results.items():
+        print(f"## {part}\n")
         printers.get(part, loads)(found)
+    if "baselines" in results:
+        print("## samples\n")
+        samples(results["baselines"])
     if len(sys.argv) > 2:
         plot(results["curves"], sys.argv[2])
 

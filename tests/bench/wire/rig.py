@@ -2,26 +2,35 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import certificates
 import numpy as np
-import plain
 import triton_server
+from certificates import SERVER_NAME
 from jobs import Job, halves
 
+Results = dict[str, Any]
 PIECE_BYTES = 2 << 20
+# A process that takes this long to start, or over one turn, is given up.
+START_SECONDS, TURN_SECONDS = 100, 30
+SCRIPTS = Path(__file__).parent
 
 
 class Process:
     def __init__(self, command: Sequence[object], environment: Mapping[str, str] | None = None):
         self._popen = subprocess.Popen(
             [str(word) for word in command],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env={**os.environ, **(environment or {})},
@@ -39,12 +48,29 @@ class Process:
     def running(self) -> bool:
         return self._popen.poll() is None
 
+    def _read_line(self, seconds: float) -> str:
+        assert self._popen.stdout
+        give_up = threading.Timer(seconds, self._popen.kill)
+        give_up.daemon = True
+        give_up.start()
+        line = self._popen.stdout.readline()
+        give_up.cancel()
+        if not line:
+            raise subprocess.CalledProcessError(self._popen.wait(), self._popen.args)
+        return str(line)
+
     @property
     def target(self) -> str:
-        """Waits until the server says where it listens."""
-        assert self._popen.stdout
-        self._target = self._target or self._popen.stdout.readline().split()[-1]
+        """Waits for the first line, which says where a server listens or whom a caller calls."""
+        self._target = self._target or self._read_line(START_SECONDS).split()[-1]
         return self._target
+
+    def turn(self, job: Job, seconds: float, calls: int, callers: int) -> Results:
+        """Has a process of caller.py time the job."""
+        assert self._popen.stdin and self.target
+        request = {"job": asdict(job), "seconds": seconds, "calls": calls, "callers": callers}
+        print(json.dumps(request), file=self._popen.stdin, flush=True)
+        return dict(json.loads(self._read_line(TURN_SECONDS)))
 
     def output(self) -> str:
         output, _ = self._popen.communicate()
@@ -60,12 +86,33 @@ class Process:
         return kibibytes << 10
 
 
+class Triton(Process):
+    """Triton does not print its address. It opens its port once the model is loaded."""
+
+    def __init__(self, command: Sequence[object], environment: Mapping[str, str], port: int):
+        super().__init__(command, environment)
+        self._port = port
+        self._deadline = time.monotonic() + START_SECONDS
+
+    @property
+    def target(self) -> str:
+        while self.running:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self._port)) == 0:
+                    return f"127.0.0.1:{self._port}"
+            if time.monotonic() > self._deadline:
+                break
+            time.sleep(0.1)
+        raise RuntimeError("Triton did not start")
+
+
 class Rig(ExitStack):
-    """Owns the servers that it starts."""
+    """Owns the servers and callers that it starts. `tls` always means mutual TLS."""
 
     def __init__(self, programs: Path, folder: Path, backend: str) -> None:
         super().__init__()
         self._programs, self._folder, self._backend = programs, folder, backend
+        self._server_identity, self._client_identity = certificates.make(folder / "certificates")
 
     def _weights_file(self, job: Job) -> Path:
         path = self._folder / f"{job.weights}.npy"
@@ -73,35 +120,46 @@ class Rig(ExitStack):
             np.save(path, halves(job.n, job.k))
         return path
 
-    def start_warpline(self, resident: Sequence[Job], *flags: object) -> Process:
-        command = [self._programs / "warpline-server", "--listen", "127.0.0.1:0", *flags]
+    def start_warpline(
+        self,
+        resident: Sequence[Job],
+        *flags: object,
+        tls: bool = False,
+        programs: Path | None = None,
+    ) -> Process:
+        program = (programs or self._programs) / "warpline-server"
+        command = [program, "--listen", "127.0.0.1:0", *flags]
         command += ["--backend", self._backend, "--log-level", "error"]
+        if tls:
+            own = self._server_identity
+            command += ["--tls-cert", own.cert, "--tls-key", own.key, "--tls-client-ca", own.ca]
         for job in resident:
             command += ["--preload", f"{job.weights}={self._weights_file(job)}"]
         return self.enter_context(Process(command))
 
-    def start_plain(self, resident: Job) -> Process:
-        command = [sys.executable, plain.__file__, self._weights_file(resident)]
-        return self.enter_context(Process(command))
+    def start_plain(self, resident: Job, tls: bool) -> Process:
+        command = [sys.executable, SCRIPTS / "plain.py", self._weights_file(resident)]
+        return self.enter_context(Process(command + [self._server_identity.folder] * tls))
 
-    def start_triton(self, wheel: Path, resident: Job) -> triton_server.Client:
-        command, environment, target = triton_server.prepare(
-            wheel, self._folder / "triton", self._weights_file(resident)
-        )
-        process = self.enter_context(Process(command, environment))
-        while not (client := triton_server.Client(target)).ready():
-            if not process.running:
-                raise RuntimeError("Triton did not start")
-            time.sleep(0.2)
-        return client
+    def start_triton(self, wheel: Path, resident: Job, tls: bool) -> Process:
+        folder = self._folder / ("triton-tls" if tls else "triton")
+        identity = self._server_identity if tls else None
+        layout = triton_server.prepare(wheel, folder, self._weights_file(resident), identity)
+        return self.enter_context(Triton(*layout))
 
-    def make_certificate(self) -> tuple[Path, Path]:
-        cert, key = self._folder / "tls.crt", self._folder / "tls.key"
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
-        command += " -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
-        files = ["-out", str(cert), "-keyout", str(key)]
-        subprocess.run([*command.split(), *files], check=True, capture_output=True)
-        return cert, key
+    def start_caller(
+        self, client: str, server: Process, tls: bool = False, package: Path | None = None
+    ) -> Process:
+        """`client` is one of caller.py's. `package` is a folder with another warpline package."""
+        command = [sys.executable, SCRIPTS / "caller.py", client, server.target]
+        command += [self._client_identity.folder] * tls
+        environment = {"PYTHONPATH": os.pathsep.join([str(package), *sys.path])} if package else {}
+        return self.enter_context(Process(command, environment))
+
+    def client_tls_flags(self) -> list[object]:
+        own = self._client_identity
+        flags: list[object] = ["--tls-ca", own.ca, "--tls-cert", own.cert, "--tls-key", own.key]
+        return [*flags, "--tls-server-name", SERVER_NAME]
 
     def await_idle_gpu(self) -> None:
         query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
@@ -111,12 +169,28 @@ class Rig(ExitStack):
                 raise RuntimeError("something else is using the GPU")
             time.sleep(0.2)
 
-    def start_bench(self, server: Process, job: Job, seconds: float, *flags: object) -> Process:
-        command = [self._programs / "warpline", "bench", "--json", "--target", server.target]
+    def start_bench(
+        self,
+        server: Process,
+        job: Job,
+        seconds: float,
+        *flags: object,
+        programs: Path | None = None,
+    ) -> Process:
+        program = (programs or self._programs) / "warpline"
+        command = [program, "bench", "--json", "--target", server.target]
         return Process([*command, *job.flags(), "--duration", seconds, *flags])
 
-    def bench(self, server: Process, job: Job, seconds: float, *flags: object) -> dict[str, Any]:
-        return dict(json.loads(self.start_bench(server, job, seconds, *flags).output()))
+    def bench(
+        self,
+        server: Process,
+        job: Job,
+        seconds: float,
+        *flags: object,
+        programs: Path | None = None,
+    ) -> Results:
+        process = self.start_bench(server, job, seconds, *flags, programs=programs)
+        return dict(json.loads(process.output()))
 
     def bare_us(self, job: Job, seconds: float, shape: tuple[int, int]) -> float:
         """The median time for the job's bytes over `shape`: connections, and streams in all."""

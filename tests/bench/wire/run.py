@@ -1,7 +1,7 @@
 """Measures Warpline end to end, over loopback, beside its baselines. report.py shows the results.
 
 It needs PyTorch and the warpline package. For Triton, add tritonclient and give the folder of an
-unzipped nvidia-pytriton wheel.
+unzipped nvidia-pytriton wheel. What fails is left out of the results, and the exit code is 1.
 """
 
 import argparse
@@ -9,24 +9,24 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import plain
-import warpline
-from jobs import TOP_K, Array, Job, median_us
-from rig import Process, Rig
+from jobs import Job
+from rig import PIECE_BYTES, Process, Results, Rig
 
-Results = dict[str, Any]
+Turn = Callable[[], Results]
 
 
 class Suite:
     def __init__(self, rig: Rig, args: argparse.Namespace) -> None:
-        self.rig, self.rounds, self.seconds = rig, args.rounds, args.seconds
+        self.rig, self.rounds, self.seconds, self.calls = rig, args.rounds, args.seconds, args.calls
+        self.failures: list[str] = []
+        self.planned: set[Process] = set()
         vocabulary, width = 128256 // args.shrink, 4096 // args.shrink
         self.sample = Job("probs", 1, vocabulary)
         self.gemm = Job("gemm", 1, width, width)
@@ -34,62 +34,148 @@ class Suite:
         self.head = Job("hidden", 1, vocabulary, width)
         self.big_sample = replace(self.sample, rows=64)
         self.big_gemm = replace(self.gemm, rows=8192)
+        self.headline_jobs = {
+            "Sample 64 rows": self.big_sample,
+            "Sample 1 row": self.sample,
+            "GEMM, M = 1": self.gemm,
+            "GEMM, M = 8,192": self.big_gemm,
+        }
+        self.start(args)
 
-        plain_server = rig.start_plain(self.gemm)
-        self.ours = rig.start_warpline([self.gemm, self.qkv, self.head])
+    def start(self, args: argparse.Namespace) -> None:
+        """Starts everything side by side, and waits, so that nothing is timed beside a start."""
+        rig, resident = self.rig, [self.gemm, self.qkv, self.head]
+        # By a contender's name: its Python client, its server, and whether they use TLS.
+        clients: dict[str, tuple[str, Process, bool]] = {}
+        if "baselines" in args.parts:
+            for suffix, tls in (("", False), ("_tls", True)):
+                clients["plain" + suffix] = "plain", rig.start_plain(self.gemm, tls), tls
+                if args.triton:
+                    server = rig.start_triton(args.triton, self.gemm, tls)
+                    clients["triton" + suffix] = "triton", server, tls
+        self.secure = rig.start_warpline([self.gemm], tls=True)
+        self.ours = rig.start_warpline(resident)
         self.unmerged = rig.start_warpline([self.head], "--no-merge")
-        self.cert, key = rig.make_certificate()
-        self.secure = rig.start_warpline([self.gemm], "--tls-cert", self.cert, "--tls-key", key)
-        self.peers: dict[str, Callable[[Job, list[Array]], Array]] = {}
-        if args.triton:
-            self.peers["triton"] = rig.start_triton(args.triton, self.gemm).run
-        self.peers["plain"] = plain.Client(plain_server.target).run
-        # Nothing is timed while a server is still starting.
-        assert all(server.target for server in (self.ours, self.unmerged, self.secure))
+        clients["python"] = "warpline", self.ours, False
+        clients["python_tls"] = "warpline", self.secure, True
+        clients["python_one_connection"] = "warpline-one-connection", self.ours, False
+        clients["numpy"] = "numpy", self.ours, False
+        if args.previous:
+            self.old_programs = args.previous / "bin"
+            self.old = rig.start_warpline(resident, programs=self.old_programs)
+            self.old_python = rig.start_caller(
+                "warpline", self.old, package=args.previous / "python"
+            )
+            assert self.old_python.target
+        self.callers: dict[str, Process] = {}
+        for name, client in reversed(clients.items()):  # The baselines' servers are ready last.
+            with self.surviving(f"starting {name}"):
+                self.callers[name] = rig.start_caller(*client)
+        for name, process in {**self.callers, "the unmerged server": self.unmerged}.items():
+            with self.surviving(f"starting {name}"):
+                assert process.target
+        self.plan_gemms(self.ours)
+        self.plan_gemms(self.secure, *rig.client_tls_flags())
+        if args.previous:
+            self.plan_gemms(self.old, programs=self.old_programs)
+        with self.surviving("planning"):
+            rig.await_idle_gpu()
 
-    def interleave(self, contenders: Mapping[str, Callable[[], Any]], by: str = "p50") -> Results:
-        """Runs the contenders in turn, several times over, and keeps each one's middle run."""
-        runs = [{name: run() for name, run in contenders.items()} for _ in range(self.rounds)]
+    def plan_gemms(self, server: Process, *flags: object, programs: Path | None = None) -> None:
+        """Shows the server the headline shapes, for which it then times plans in the background."""
+        for job in (self.gemm, self.big_gemm):
+            with self.surviving("planning"):
+                self.bench(server, job, *flags, programs=programs)()
 
-        def speed(result: Any) -> float:
-            return float(result["latency_us"][by] if isinstance(result, dict) else result)
+    @contextmanager
+    def surviving(self, step: str) -> Iterator[None]:
+        """Notes a failure and goes on, since time on a GPU is too dear to lose the rest."""
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self.failures.append(step)
 
-        return {
-            name: sorted((run[name] for run in runs), key=speed)[self.rounds // 2]
-            for name in contenders
-        }
+    def interleave(self, contenders: Mapping[str, Turn], by: str = "p50") -> Results:
+        """Runs the contenders in turn, several times over, and keeps each one's middle turn.
 
-    def bench(self, server: Process, job: Job, *flags: object) -> Callable[[], Results]:
-        return partial(self.rig.bench, server, job, self.seconds, *flags)
+        It gains `turns_us`, the time of every turn, and `all_calls`, their count of calls.
+        """
+        turns: dict[str, list[Results]] = {name: [] for name in contenders}
+        for round_index in range(self.rounds):
+            # Every other round runs backwards, so that no contender always follows the same one.
+            for name in list(contenders)[:: -1 if round_index % 2 else 1]:
+                with self.surviving(name):
+                    turns[name].append(contenders[name]())
 
-    def race(self, job: Job) -> Results:
+        def middle(found: list[Results]) -> Results:
+            found.sort(key=lambda turn: turn["latency_us"][by])
+            return {
+                **found[self.rounds // 2],
+                "turns_us": [turn["latency_us"][by] for turn in found],
+                "all_calls": sum(turn.get("calls", 0) for turn in found),
+            }
+
+        return {name: middle(found) for name, found in turns.items() if len(found) == self.rounds}
+
+    def bench(
+        self, server: Process, job: Job, *flags: object, programs: Path | None = None
+    ) -> Turn:
+        # Large calls are few, so their turns are longer.
+        seconds = self.seconds * (2 if job.request_bytes > PIECE_BYTES else 1)
+        return partial(self.rig.bench, server, job, seconds, *flags, programs=programs)
+
+    def python(self, caller: Process, job: Job, callers: int = 1) -> Turn:
+        return partial(caller.turn, job, self.seconds, self.calls, callers)
+
+    def race(self, job: Job, tls: bool) -> Results:
         shape = self.rig.best_bare_shape(job, self.seconds / 3)
-        contenders: dict[str, Callable[[], Any]] = {
-            "ours": self.bench(self.ours, job),
-            "bare": partial(self.rig.bare_us, job, self.seconds, shape),
+        contenders: dict[str, Turn] = {
+            "cpp": self.bench(self.ours, job),
+            "bare": lambda: {
+                "latency_us": {"p50": self.rig.bare_us(job, self.seconds, shape)},
+                "shape": shape,
+            },
         }
-        inputs = job.inputs()
-        for name, run in self.peers.items():
-            job.check(inputs, run(job, inputs))
-            contenders[name] = partial(median_us, partial(run, job, inputs), self.seconds)
-        with warpline.Client(self.ours.target) as client:
-            if job.kind == "probs":
-                python = partial(client.sample, inputs[0], top_k=TOP_K)
-                job.check(inputs, python().tokens)
-                local = partial(np.argpartition, inputs[0], -TOP_K)
-                contenders["python"] = partial(median_us, python, self.seconds)
-                contenders["numpy"] = partial(median_us, local, self.seconds / 3)
-            return {**self.interleave(contenders), "bare_shape": shape}
+        names = ["python", "plain", "triton"]
+        if tls:
+            contenders["cpp_tls"] = self.bench(self.secure, job, *self.rig.client_tls_flags())
+            names += [f"{name}_tls" for name in names]
+        if job.request_bytes > PIECE_BYTES:  # A smaller call uses one connection anyway.
+            names.append("python_one_connection")
+        if job.kind == "probs":
+            names.append("numpy")
+        contenders |= {n: self.python(self.callers[n], job) for n in names if n in self.callers}
+        return self.interleave(contenders)
 
     def baselines(self) -> Results:
-        return {
-            "Sample 64 rows": self.race(self.big_sample),
-            "Sample 1 row": self.race(self.sample),
-            "GEMM, M = 1": self.race(self.gemm),
-            "GEMM, M = 16": self.race(replace(self.gemm, rows=16)),
-            "GEMM, M = 8,192": self.race(self.big_gemm),
-            "GEMM, M = 256, B sent": self.race(replace(self.gemm, kind="gemm-inline", rows=256)),
+        others = {
+            "GEMM, M = 16": replace(self.gemm, rows=16),
+            "GEMM, M = 256, B sent": replace(self.gemm, kind="gemm-inline", rows=256),
         }
+        jobs = self.headline_jobs | others
+        return {name: self.race(job, tls=name not in others) for name, job in jobs.items()}
+
+    def previous(self) -> Results:
+        """Each release's clients call its own server."""
+
+        def race(job: Job, callers: int = 1) -> Results:
+            flags = ["--callers", callers]
+            return self.interleave(
+                {
+                    "cpp": self.bench(self.ours, job, *flags),
+                    "cpp_previous": self.bench(self.old, job, *flags, programs=self.old_programs),
+                    "python": self.python(self.callers["python"], job, callers),
+                    "python_previous": self.python(self.old_python, job, callers),
+                }
+            )
+
+        races = {name: race(job) for name, job in self.headline_jobs.items()}
+        self.plan_merged_launches(self.ours)
+        self.plan_merged_launches(self.old, self.old_programs)
+        races["Hidden state to token, 1 caller"] = race(self.head)
+        races["Hidden state to token, 64 callers"] = race(self.head, 64)
+        return races
 
     def other_jobs(self) -> Results:
         jobs = {
@@ -100,15 +186,17 @@ class Suite:
         }
         return self.interleave({name: self.bench(self.ours, job) for name, job in jobs.items()})
 
-    def plan_merged_launches(self) -> None:
+    def plan_merged_launches(self, server: Process, programs: Path | None = None) -> None:
         """A server times plans for new batch sizes in the background. Left to run on, that would
         take the GPU from the server that is measured next."""
-        for callers in (4, 16, 64, 128):
-            self.bench(self.ours, self.head, "--callers", callers)()
+        if server not in self.planned:
+            for callers in (4, 16, 64, 128):
+                self.bench(server, self.head, "--callers", callers, programs=programs)()
+            self.planned.add(server)
         self.rig.await_idle_gpu()
 
     def merging(self) -> Results:
-        self.plan_merged_launches()
+        self.plan_merged_launches(self.ours)
         servers = {"on": self.ours, "off": self.unmerged}
         return self.interleave(
             {name: self.bench(s, self.head, "--callers", 64) for name, s in servers.items()}
@@ -127,7 +215,7 @@ class Suite:
             assert bulk.running, "the bulk job ended too soon"
             return {**result, "bulk": json.loads(bulk.output())}
 
-        contenders: dict[str, Callable[[], Results]] = {"1 caller": small}
+        contenders: dict[str, Turn] = {"1 caller": small}
         for name, job in {"GEMM": self.big_gemm, "sampling": self.big_sample}.items():
             contenders[f"{name} alone"] = self.bench(self.ours, job)
             contenders[f"1 caller beside {name}"] = partial(beside, job)
@@ -146,29 +234,17 @@ class Suite:
             for name, job in {"Sample": self.big_sample, "GEMM": self.big_gemm}.items()
         }
 
-    def tls(self) -> Results:
-        jobs = {"GEMM, M = 1": self.gemm, "Sample 1 row": self.sample}
-        return {
-            name: self.interleave(
-                {
-                    "off": self.bench(self.ours, job),
-                    "on": self.bench(self.secure, job, "--tls-ca", self.cert),
-                }
-            )
-            for name, job in {**jobs, "Sample 64 rows": self.big_sample}.items()
-        }
-
     def curves(self) -> Results:
         def curve(server: Process, most: int) -> list[Results]:
             self.rig.await_idle_gpu()
             counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= most]
             return [self.bench(server, self.head, "--callers", count)() for count in counts]
 
-        self.plan_merged_launches()
+        self.plan_merged_launches(self.ours)
         return {"merging on": curve(self.ours, 128), "merging off": curve(self.unmerged, 32)}
 
 
-PARTS = ["baselines", "other_jobs", "merging", "beside_bulk", "scaling", "tls", "curves"]
+PARTS = ["baselines", "previous", "merging", "curves", "other_jobs", "scaling", "beside_bulk"]
 
 
 def main() -> None:
@@ -177,19 +253,30 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the programs' folder")
     parser.add_argument("--backend", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--triton", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--previous", type=Path, metavar="FOLDER", help="an earlier release, in bin/ and python/"
+    )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each contender, each round")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of one contender's turn")
+    parser.add_argument("--calls", type=int, default=5, help="the fewest in a Python client's turn")
     parser.add_argument("--shrink", type=int, default=1, help="divides V, N and K, for a trial run")
-    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS)
     args = parser.parse_args()
+    args.parts = args.parts or [part for part in PARTS if part != "previous" or args.previous]
+    if "previous" in args.parts and not args.previous:
+        parser.error("the part `previous` needs --previous")
 
+    began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Rig(args.bin, Path(folder), args.backend) as rig:
         suite = Suite(rig, args)
         results: Results = {}
         for part in args.parts:
-            print(f"measuring {part}", file=sys.stderr)
-            results[part] = getattr(suite, part)()
-            args.out.write_text(json.dumps(results))
+            print(f"{time.monotonic() - began:4.0f} s: measuring {part}", file=sys.stderr)
+            with suite.surviving(part):
+                results[part] = getattr(suite, part)()
+                args.out.write_text(json.dumps(results))
+    if suite.failures:
+        sys.exit("failed: " + ", ".join(dict.fromkeys(suite.failures)))
 
 
 if __name__ == "__main__":

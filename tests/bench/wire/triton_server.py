@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from certificates import EXPECT_SERVER_NAME, Identity
 from jobs import Array, Job
 
 CONFIG = """
@@ -43,8 +44,10 @@ class TritonPythonModel:
         return utils.InferenceResponse([utils.Tensor.from_dlpack(name, result)])
 
 
-def prepare(wheel: Path, folder: Path, weights: Path) -> tuple[list[object], dict[str, str], str]:
-    """Lays out a model repository in `folder`. Gives the command, environment and target."""
+def prepare(
+    wheel: Path, folder: Path, weights: Path, identity: Identity | None
+) -> tuple[list[object], dict[str, str], int]:
+    """Lays out a model repository in `folder`. Gives the command, environment and port."""
     home = wheel.resolve() / "pytriton/tritonserver"
     models, backends = folder / "models", folder / "backends"
     (models / "jobs/1").mkdir(parents=True)
@@ -63,26 +66,33 @@ def prepare(wheel: Path, folder: Path, weights: Path) -> tuple[list[object], dic
     command += ["--grpc-address=127.0.0.1", f"--grpc-port={port}"]
     command += ["--allow-http=false", "--allow-metrics=false", "--exit-timeout-secs=0"]
     command += [f"--backend-config=python,shm-default-byte-size={256 << 20}"]
+    if identity:
+        command += ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={identity.ca}"]
+        command += [f"--grpc-server-cert={identity.cert}", f"--grpc-server-key={identity.key}"]
     libraries = [f"{wheel.resolve()}/nvidia_pytriton.libs", f"{sys.base_prefix}/lib"]
     environment = {
         "LD_LIBRARY_PATH": os.pathsep.join([*libraries, os.environ.get("LD_LIBRARY_PATH", "")]),
         "WEIGHTS_FILE": str(weights),
     }
-    return command, environment, f"127.0.0.1:{port}"
+    return command, environment, port
 
 
 class Client:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, identity: Identity | None) -> None:
         import tritonclient.grpc
 
+        options: dict[str, Any] = {}
+        if identity:
+            options = {
+                "ssl": True,
+                "root_certificates": identity.ca,
+                "private_key": identity.key,
+                "certificate_chain": identity.cert,
+                # These replace tritonclient's own options, which lift the same limit.
+                "channel_args": [("grpc.max_receive_message_length", -1), EXPECT_SERVER_NAME],
+            }
         self._api = tritonclient.grpc
-        self._client = tritonclient.grpc.InferenceServerClient(target)
-
-    def ready(self) -> bool:
-        try:
-            return bool(self._client.is_model_ready("jobs"))
-        except self._api.InferenceServerException:
-            return False
+        self._client = tritonclient.grpc.InferenceServerClient(target, **options)
 
     def run(self, job: Job, inputs: list[Array]) -> Array:
         names, dtype, output = (
