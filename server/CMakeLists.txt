@@ -7,20 +7,23 @@ find_package(spdlog REQUIRED)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 
 warpline_library(backend
-  SOURCES backend/cpu_backend.cc backend/gpu_presence.cc backend/self_check.cc
+  SOURCES backend/cpu_backend.cc backend/gpu_presence.cc backend/screen_check.cc
+          backend/self_check.cc
   PUBLIC warpline_tensor
-  PRIVATE warpline_gemm_cpu warpline_head_cpu warpline_sampling_cpu absl::str_format)
+  PRIVATE warpline_gemm_cpu warpline_head_cpu warpline_sampling_cpu warpline_screen_cpu
+          absl::str_format)
 if(WARPLINE_CUDA)
   warpline_library(cuda_backend SOURCES backend/cuda_backend.cc
-    PUBLIC warpline_gemm_cuda warpline_head_cuda warpline_sampling_cuda ${CMAKE_DL_LIBS})
+    PUBLIC warpline_gemm_cuda warpline_head_cuda warpline_sampling_cuda warpline_screen_cuda
+           ${CMAKE_DL_LIBS})
 endif()
 
 warpline_library(engine SOURCES engine/batch_queue.cc engine/budget.cc engine/engine.cc
   PUBLIC warpline_tensor absl::cord Threads::Threads)
 
 warpline_library(store
-  SOURCES store/arena.cc store/catalog.cc store/compaction.cc store/temporary.cc
-          store/weight_store.cc
+  SOURCES store/arena.cc store/catalog.cc store/compaction.cc store/screens.cc
+          store/temporary.cc store/weight_store.cc
   PUBLIC warpline_engine OpenSSL::Crypto absl::str_format)
 
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cc)

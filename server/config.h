@@ -31,6 +31,7 @@ struct Config {
   int rpc_threads = 0;
   bool no_merge = false;
   bool no_cublas = false;
+  bool no_screen = false;
   std::map<std::string, std::string> preload;  // Name to PATH[:TENSOR].
 
   Limits limits;

@@ -128,6 +128,7 @@ void AddComputeFlags(CLI::App& app, Config& config) {
               "Threads for gRPC; 0 is one for each core, 2 to 16");
   app.add_flag("--no-merge", config.no_merge, "Give every request launches of its own");
   app.add_flag("--no-cublas", config.no_cublas, "Run every GEMM on Warpline's own kernel");
+  app.add_flag("--no-screen", config.no_screen, "Read all of a head for every launch");
 }
 
 void AddLimitFlags(CLI::App& app, Config& config) {

@@ -101,7 +101,7 @@ class Server {
     WARPLINE_ASSIGN_OR_RETURN(const std::optional<Address> admin_address, CheckAdminFlag(config_));
     WARPLINE_RETURN_IF_ERROR(Load(open_hardware));
     services_.reset(new Services{config_.limits, *backend_, config_.lanes, *engine_, *catalog_,
-                                 admitted_, *metrics_, log_, RandomId()});
+                                 *screens_, admitted_, *metrics_, log_, RandomId()});
     WARPLINE_ASSIGN_OR_RETURN(listener_, Listener::Start(config_, address, *services_));
     if (admin_address) WARPLINE_RETURN_IF_ERROR(StartAdmin(*admin_address));
     log_.Write(Log::Level::kInfo, "ready",
@@ -196,6 +196,7 @@ class Server {
               kill(getpid(), SIGTERM);  // Wakes the main thread.
             }};
     engine_ = std::make_unique<Engine>(*std::move(streams), options);
+    screens_ = std::make_unique<Screens>(!config_.no_screen, *backend_, *store_, *engine_);
     return absl::OkStatus();
   }
 
@@ -206,7 +207,7 @@ class Server {
         address.socket, {{"/healthz", [=, this] { return probe(!failed_); }},
                          {"/readyz", [=, this] { return probe(!failed_ && services_->ready); }},
                          {"/metrics", [this] {
-                            return Page{true, metrics_->Render(Gauges(), store_->IdsByName())};
+                            return Page{true, metrics_->Render(Readings(), store_->IdsByName())};
                           }}});
     if (admin_ == nullptr) {
       return absl::UnavailableError(absl::StrCat("--admin-listen: cannot listen on ",
@@ -216,9 +217,10 @@ class Server {
     return absl::OkStatus();
   }
 
-  std::vector<Gauge> Gauges() const {
+  std::vector<Reading> Readings() const {
     const EngineStats engine = engine_->stats();
     const MemoryUse memory = backend_->memory();
+    const ScreenCounts screen = screens_->counts();
     return {
         {"warpline_queue_jobs", "Jobs waiting for a lane.", engine.queued_jobs},
         {"warpline_queue_bytes", "Input and output of waiting rows.", engine.queued_bytes},
@@ -230,6 +232,13 @@ class Server {
          config_.limits.max_admitted_bytes},
         {"warpline_weights_bytes", "In use in the store, on each device.", store_->used()},
         {"warpline_weights_limit_bytes", "--max-weights-bytes.", store_->capacity()},
+        {"warpline_screen_bytes", "Free room in the store that screens use.", store_->spare()},
+        {"warpline_screen_builds_total", "Screens built.", screen.builds},
+        {"warpline_screen_rows_total", "Rows that went through a screen.", screen.rows},
+        {"warpline_screen_fallback_rows_total", "Those that then took the dense path.",
+         screen.fallen_back},
+        {"warpline_screen_candidates_total", "Tokens scored exactly for the others.",
+         screen.candidates},
         {"warpline_pinned_memory_bytes", "Pinned host memory of the lanes.", memory.pinned_bytes},
         {"warpline_device_memory_bytes", "Device memory of lanes and store.", memory.device_bytes},
         {"warpline_connections", "Connections with calls open.", listener_->connections()},
@@ -245,6 +254,7 @@ class Server {
   std::unique_ptr<WeightStore> store_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Metrics> metrics_;
+  std::unique_ptr<Screens> screens_;  // Made after the engine, but its lanes use it to the end.
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Services> services_;
   std::unique_ptr<Listener> listener_;

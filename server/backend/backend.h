@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "kernels/gemm/args.h"
 #include "kernels/head/args.h"
 #include "kernels/sampling/args.h"
+#include "kernels/screen/args.h"
 #include "server/base/clock.h"
 
 namespace warpline::server {
@@ -49,7 +51,8 @@ struct Copy {
   int64_t bytes = 0;
 };
 
-using Command = std::variant<Copy, kernels::GemmArgs, kernels::LogitsArgs, kernels::SampleArgs>;
+using Command = std::variant<Copy, kernels::GemmArgs, kernels::LogitsArgs, kernels::SampleArgs,
+                             kernels::BuildScreenArgs, kernels::ScreenArgs>;
 
 inline bool IsKernel(const Command& command) { return !std::holds_alternative<Copy>(command); }
 
@@ -88,6 +91,10 @@ class Backend {
   virtual std::string name() const = 0;
   virtual const std::vector<DeviceInfo>& devices() const = 0;
   virtual MemoryUse memory() const = 0;
+
+  // Whether a screen should be quicker than the GEMM for a launch of these rows.
+  virtual bool ScreenPays(const kernels::ScreenedHead& head,
+                          std::span<const kernels::RowParams> rows) const = 0;
 
   // `device` indexes devices().
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) = 0;

@@ -10,6 +10,7 @@
 #include "kernels/gemm/cpu.h"
 #include "kernels/head/cpu.h"
 #include "kernels/sampling/cpu.h"
+#include "kernels/screen/cpu.h"
 #include "kernels/thread_pool.h"
 #include "tensor/status_macros.h"
 
@@ -47,6 +48,8 @@ class CpuStream : public Stream {
   void Execute(const kernels::GemmArgs& args) { kernels::GemmOnCpu(args, pool_); }
   void Execute(const kernels::LogitsArgs& args) { kernels::LogitsOnCpu(args, pool_); }
   void Execute(const kernels::SampleArgs& args) { kernels::SampleOnCpu(args, pool_); }
+  void Execute(const kernels::BuildScreenArgs& args) { kernels::BuildScreenOnCpu(args, pool_); }
+  void Execute(const kernels::ScreenArgs& args) { kernels::ScreenOnCpu(args, pool_); }
 
   std::shared_ptr<std::byte> memory_;
   kernels::ThreadPool& pool_;
@@ -63,6 +66,11 @@ class CpuBackend : public Backend {
   std::string name() const override { return "cpu"; }
   const std::vector<DeviceInfo>& devices() const override { return devices_; }
   MemoryUse memory() const override { return memory_; }
+
+  bool ScreenPays(const kernels::ScreenedHead& head,
+                  std::span<const kernels::RowParams> rows) const override {
+    return kernels::ScreenPaysOnCpu(head, rows);
+  }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) override {
     WARPLINE_ASSIGN_OR_RETURN(auto memory, Allocate(device, kStreamBytes));

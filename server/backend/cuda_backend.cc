@@ -11,6 +11,7 @@
 #include "kernels/gemm/cuda.h"
 #include "kernels/head/cuda.h"
 #include "kernels/sampling/cuda.h"
+#include "kernels/screen/cuda.h"
 
 namespace warpline::server {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 constexpr int64_t kPinnedBytes = Buffers::kInputBytes + Buffers::kOutputBytes;
 constexpr int64_t kDeviceBytes =
     kPinnedBytes + Buffers::kScratchBytes + kernels::CudaGemm::kWorkspaceBytes;
+static_assert(kernels::CudaScreen::kMaxWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
 
 class CudaStream : public Stream {
  public:
@@ -31,6 +33,7 @@ class CudaStream : public Stream {
     WARPLINE_ASSIGN_OR_RETURN(pinned_, kernels::AllocatePinned(kPinnedBytes));
     WARPLINE_ASSIGN_OR_RETURN(device_, kernels::AllocateDevice(kDeviceBytes));
     WARPLINE_ASSIGN_OR_RETURN(sampler_, kernels::CudaSampler::Create());
+    WARPLINE_ASSIGN_OR_RETURN(screen_, kernels::CudaScreen::Create());
     WARPLINE_RETURN_IF_ERROR(kernels::LoadLogitsKernels());
     buffers_ = {
         .input = {pinned_.get(), device_.get()},
@@ -86,12 +89,20 @@ class CudaStream : public Stream {
         "cudaMemcpyAsync");
   }
   absl::Status Add(const kernels::GemmArgs& args) {
-    return gemm_.Run(args, buffers_.scratch + Buffers::kScratchBytes, stream_.get());
+    return gemm_.Run(args, workspace(), stream_.get());
   }
   absl::Status Add(const kernels::LogitsArgs& args) {
     return kernels::LaunchLogits(args, stream_.get());
   }
   absl::Status Add(const kernels::SampleArgs& args) { return sampler_->Run(args, stream_.get()); }
+  absl::Status Add(const kernels::BuildScreenArgs& args) {
+    return screen_->Build(args, stream_.get());
+  }
+  absl::Status Add(const kernels::ScreenArgs& args) {
+    return screen_->Run(args, workspace(), stream_.get());
+  }
+
+  std::byte* workspace() const { return buffers_.scratch + Buffers::kScratchBytes; }
 
   const int ordinal_;
   kernels::CudaGemm& gemm_;
@@ -101,6 +112,7 @@ class CudaStream : public Stream {
   kernels::PinnedMemory pinned_;
   kernels::DeviceMemory device_;
   std::unique_ptr<kernels::CudaSampler> sampler_;
+  std::unique_ptr<kernels::CudaScreen> screen_;
   Buffers buffers_;
   bool marked_ = false;
 };
@@ -140,6 +152,11 @@ class CudaBackend : public Backend {
   std::string name() const override { return "cuda"; }
   const std::vector<DeviceInfo>& devices() const override { return devices_; }
   MemoryUse memory() const override { return memory_; }
+
+  bool ScreenPays(const kernels::ScreenedHead& head,
+                  std::span<const kernels::RowParams> rows) const override {
+    return kernels::CudaScreen::Pays(head, rows);
+  }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) override {
     auto stream = std::make_unique<CudaStream>(ordinals_[device], *gemms_[ordinals_[device]]);

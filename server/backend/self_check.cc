@@ -25,19 +25,6 @@ constexpr int32_t kTopLogprobs = 3;
 constexpr float kScale = 1.7F;
 constexpr float kCap = 30;
 
-// Writes the same `count` values, from `low` to `low` + `width`, on every call.
-void Fill(std::byte* out, int64_t count, DType dtype, float low, float width) {
-  std::minstd_rand random(count);
-  for (int64_t i = 0; i < count; ++i) {
-    const float value = low + width * static_cast<float>(random()) * 0x1p-31F;
-    if (dtype == DType::kF32) {
-      reinterpret_cast<float*>(out)[i] = value;
-    } else {
-      reinterpret_cast<uint16_t*>(out)[i] = FloatToHalf(dtype, value);
-    }
-  }
-}
-
 absl::Status Launch(Stream& stream, int64_t input_bytes, const Command& kernel,
                     int64_t output_bytes) {
   const auto& [input, output, scratch] = stream.buffers();
@@ -54,7 +41,7 @@ absl::StatusOr<std::vector<float>> Multiply(Stream& stream, kernels::GemmArgs ar
   const auto& [input, output, scratch] = stream.buffers();
   const int64_t b_offset = AlignUp(args.m * args.k * 2);
   const int64_t input_bytes = b_offset + args.n * args.k * 2;
-  Fill(input.host, input_bytes / 2, args.operand, -0.25F, 0.5F);
+  FillForCheck(input.host, input_bytes / 2, args.operand, -0.25F, 0.5F);
   args.a = input.device;
   args.b = input.device + b_offset;
   args.c = output.device;
@@ -88,7 +75,7 @@ absl::StatusOr<std::vector<std::byte>> WriteLogits(Stream& stream, DType result)
   constexpr int64_t kRows = 3;
   constexpr int64_t kColumns = 5001;
   const auto& [input, output, scratch] = stream.buffers();
-  Fill(input.host, kRows * kColumns, DType::kF32, -50, 100);
+  FillForCheck(input.host, kRows * kColumns, DType::kF32, -50, 100);
   const auto* sums = reinterpret_cast<const float*>(input.device);
   const kernels::LogitsArgs args{.head = {.bias = sums, .scale = kScale, .cap = kCap},
                                  .sums = sums,
@@ -121,7 +108,7 @@ absl::StatusOr<std::vector<std::vector<int32_t>>> ServeRows(Stream& stream, cons
   const int64_t edit_at = AlignUp(params_at + count * sizeof(RowParams));
   const int64_t top_at = AlignUp(count * sizeof(RowResult));
   const int64_t lists_at = AlignUp(top_at + count * kTopLogprobs * sizeof(TokenLogprob));
-  Fill(input.host, count * stride, rows.dtype, 0, 8);
+  FillForCheck(input.host, count * stride, rows.dtype, 0, 8);
   auto* params = reinterpret_cast<RowParams*>(input.host + params_at);
   int32_t listed = 0;
   for (int64_t row = 0; row < count; ++row) {
@@ -210,6 +197,18 @@ absl::Status CheckRows(Stream& stream, Stream& reference, const char* operation,
 
 }  // namespace
 
+void FillForCheck(std::byte* out, int64_t count, DType dtype, float low, float width) {
+  std::minstd_rand random(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = low + width * static_cast<float>(random()) * 0x1p-31F;
+    if (dtype == DType::kF32) {
+      reinterpret_cast<float*>(out)[i] = value;
+    } else {
+      reinterpret_cast<uint16_t*>(out)[i] = FloatToHalf(dtype, value);
+    }
+  }
+}
+
 absl::Status CheckGemm(Stream& stream, Stream& reference) {
   // The wide shapes reach the warp tiles that only a full GPU selects. The last sums in f64.
   constexpr int64_t kShapes[][3] = {
@@ -239,12 +238,13 @@ absl::Status CheckSample(Stream& stream, Stream& reference) {
                                       {.top_k = 1000, .top_p = 0.9F},
                                       {.top_p = 0.5F},
                                       {.min_p = 0.7F}}));
-  return CheckRows(
-      stream, reference, "sampling",
-      {{.top_k = 50, .top_logprobs = kTopLogprobs},
-       {.top_logprobs = kTopLogprobs},
-       {.top_k = 1000, .top_p = 0.9F, .top_logprobs = 0, .list_size = 10},
-       {.top_p = 0.5F, .top_logprobs = kTopLogprobs, .mode = LogprobsMode::kProcessed}});
+  WARPLINE_RETURN_IF_ERROR(
+      CheckRows(stream, reference, "sampling",
+                {{.top_k = 50, .top_logprobs = kTopLogprobs},
+                 {.top_logprobs = kTopLogprobs},
+                 {.top_k = 1000, .top_p = 0.9F, .top_logprobs = 0, .list_size = 10},
+                 {.top_p = 0.5F, .top_logprobs = kTopLogprobs, .mode = LogprobsMode::kProcessed}}));
+  return CheckScreen(stream);
 }
 
 absl::Status CheckScore(Stream& stream, Stream& reference) {

@@ -116,6 +116,7 @@ bool BatchQueue::MayRun(const GroupKey& key, const Group& group, int device,
            group.waiting.begin()->second->priority_ == Priority::kExclusive;
   }
   const auto& [batch_key, bulk] = key;
+  if (batch_key.device.value_or(device) != device) return false;
   if (bulk) return bulk_running_[device] < BulkLanes(now);
   const bool waits_for_next_pass = options_.merge && batch_key.weights != nullptr &&
                                    group.running.contains(device) && group.bytes <= kBulkBytes;

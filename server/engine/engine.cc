@@ -16,12 +16,16 @@ absl::Status Expired() {
   return absl::DeadlineExceededError("the deadline passed while the request waited for a lane");
 }
 
+bool ServesRows(const Command& command) {
+  return IsKernel(command) && !std::holds_alternative<kernels::BuildScreenArgs>(command);
+}
+
 absl::StatusOr<Clock::duration> Launch(Stream& stream, Batch& batch, const EngineOptions& options) {
   if (batch.rows == 0) return Clock::duration{};
   Job& first = *batch.pieces.front().job;
   stream.Mark("gather");
   const std::vector<Command> commands = first.Stage(batch, stream.buffers());
-  if (std::ranges::any_of(commands, IsKernel)) options.on_launch(batch.device, batch.rows);
+  if (std::ranges::any_of(commands, ServesRows)) options.on_launch(batch.device, batch.rows);
   stream.Mark("launch");
   absl::StatusOr<Clock::duration> kernel_time = stream.Run(commands);
   stream.Mark("collect");

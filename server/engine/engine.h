@@ -25,7 +25,7 @@ struct EngineOptions {
   Clock::duration spin{};
   // A launch that takes longer than this has hung.
   Clock::duration lane_timeout = std::chrono::minutes(1);
-  // Called on a lane for each launch of kernels, with its device and rows.
+  // Called on a lane for each launch of kernels on callers' rows, with its device and rows.
   std::function<void(int, int64_t)> on_launch = [](int, int64_t) {};
   // Called once, when a device is lost or a lane hangs.
   std::function<void(const absl::Status&)> on_fatal = [](const absl::Status&) {};

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +24,7 @@ struct BatchKey {
   std::string_view operation;     // A literal.
   const void* weights = nullptr;  // What each launch reads in full, if anything.
   std::array<int64_t, 3> variant = {};
+  std::optional<int> device;  // The only one that may run it.
 
   auto operator<=>(const BatchKey&) const = default;
 };

@@ -79,13 +79,15 @@ void Metrics::CountLaunch(int device, int64_t rows) {
   series_->launch_rows[device]->Observe(static_cast<double>(rows));
 }
 
-std::string Metrics::Render(const std::vector<Gauge>& gauges,
+std::string Metrics::Render(const std::vector<Reading>& readings,
                             const std::map<std::string, std::string>& ids_by_name) const {
   std::vector<prometheus::MetricFamily> families = series_->registry.Collect();
-  for (const Gauge& gauge : gauges) {
+  for (const auto& [name, help, value] : readings) {
     prometheus::ClientMetric metric;
-    metric.gauge.value = static_cast<double>(gauge.value);
-    families.push_back({gauge.name, gauge.help, prometheus::MetricType::Gauge, {metric}});
+    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+    const bool counter = std::string_view(name).ends_with("_total");
+    const auto type = counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
+    families.push_back({name, help, type, {metric}});
   }
   families.push_back({"warpline_weights_name", "1 for each name, with the id that it has now.",
                       prometheus::MetricType::Gauge});

@@ -13,8 +13,8 @@
 namespace warpline::server {
 
 // A value read at the time of a scrape.
-struct Gauge {
-  const char* name;
+struct Reading {
+  const char* name;  // That of a counter ends in "_total". The others are gauges.
   const char* help;
   int64_t value;
 };
@@ -36,7 +36,7 @@ class Metrics {
   void CountLaunch(int device, int64_t rows);
 
   // The text format. The store limits how many names there are, and what is in them.
-  std::string Render(const std::vector<Gauge>& gauges,
+  std::string Render(const std::vector<Reading>& readings,
                      const std::map<std::string, std::string>& ids_by_name) const;
 
  private:

@@ -199,7 +199,7 @@ absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& contex
     WARPLINE_ASSIGN_OR_RETURN(
         b, context.catalog.Reserve(context.connection, {{operand, sent.rows, sent.columns}},
                                    Arena::End::kHigh));
-    work.jobs = context.catalog.store().JobsToPlace(*b);
+    work.jobs = context.catalog.store().JobsToPlace(b->range());
     work.jobs.push_back(MakeWriteJob(std::move(sent), b));
   }
   const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c,

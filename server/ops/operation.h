@@ -11,6 +11,7 @@
 #include "proto/codec.h"
 #include "server/engine/job.h"
 #include "server/store/catalog.h"
+#include "server/store/screens.h"
 #include "server/store/stream_weights.h"
 #include "warpline/v1/warpline.pb.h"
 
@@ -25,6 +26,7 @@ struct Reply {
 
 struct OpContext {
   Catalog& catalog;
+  Screens& screens;
   StreamWeights& stream_weights;  // The Work's `finish` may use it too.
   const std::string& connection;
   const Attachments& attachments;

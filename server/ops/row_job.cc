@@ -11,6 +11,7 @@ namespace {
 using kernels::RowParams;
 using kernels::RowResult;
 using kernels::RowStatus;
+using kernels::ScreenReport;
 using kernels::TokenEdit;
 using kernels::TokenLogprob;
 
@@ -30,7 +31,7 @@ RowCost CostPerRow(const RowRequest& request, const kernels::RowOptions& options
   cost.input += sizeof(RowParams) + MaskWords(request) * sizeof(uint32_t) +
                 options.max_edits() * sizeof(TokenEdit);
   // Any other job in the launch may widen every row's top places to the most.
-  cost.output = sizeof(RowResult) +
+  cost.output = sizeof(RowResult) + sizeof(ScreenReport) +
                 (kernels::kMaxTopLogprobs + request.options.list_places()) * sizeof(TokenLogprob);
   return cost;
 }
@@ -43,6 +44,7 @@ struct RowJob::Layout {
   int64_t params = 0;
   int64_t masks = 0;
   int64_t edits = 0;
+  int64_t reports = 0;
   int64_t top = 0;
   int64_t lists = 0;
   int32_t top_stride = 0;
@@ -77,7 +79,7 @@ std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
   const auto& [host, device] = buffers.input;
   std::vector<Command> commands = {Copy{host, device, Gather(batch, layout, host)}};
-  kernels::SampleArgs args = source_.AddLogitsStage(batch, buffers, commands);
+  kernels::SampleArgs args;
   args.params = reinterpret_cast<const RowParams*>(device + layout.params);
   args.host_params = reinterpret_cast<const RowParams*>(host + layout.params);
   args.edits = reinterpret_cast<const TokenEdit*>(device + layout.edits);
@@ -87,12 +89,16 @@ std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   args.top = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.top);
   args.top_stride = layout.top_stride;
   args.lists = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.lists);
+  auto* reports = reinterpret_cast<ScreenReport*>(buffers.output.host + layout.reports);
+  source_.AddLogitsStage(batch, buffers, reports, args, commands);
   commands.emplace_back(args);
   return commands;
 }
 
 void RowJob::Collect(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
+  source_.FinishLogitsStage(
+      batch, reinterpret_cast<const ScreenReport*>(buffers.output.host + layout.reports));
   const auto* results = reinterpret_cast<const RowResult*>(buffers.output.host);
   const auto* top = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.top);
   const auto* lists = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.lists);
@@ -124,7 +130,8 @@ RowJob::Layout RowJob::LayOut(const Batch& batch) const {
   layout.params = AlignUp(batch.rows * source_.staged_row_bytes());
   layout.masks = AlignUp(layout.params + batch.rows * sizeof(RowParams));
   layout.edits = AlignUp(layout.masks + mask_words * sizeof(uint32_t));
-  layout.top = AlignUp(batch.rows * sizeof(RowResult));
+  layout.reports = AlignUp(batch.rows * sizeof(RowResult));
+  layout.top = AlignUp(layout.reports + batch.rows * sizeof(ScreenReport));
   layout.lists = AlignUp(layout.top + batch.rows * layout.top_stride * sizeof(TokenLogprob));
   return layout;
 }

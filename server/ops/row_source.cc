@@ -9,6 +9,9 @@ namespace {
 using kernels::InputKind;
 using kernels::RowStatus;
 
+// In the first report of a launch that takes the dense path from the start.
+constexpr int32_t kNotScreened = -1;
+
 }  // namespace
 
 BatchKey RowSource::Key() const {
@@ -24,22 +27,35 @@ RowCost RowSource::CostPerRow() const {
           .work = head->rows * head->columns};
 }
 
-kernels::SampleArgs RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
-                                              std::vector<Command>& commands) const {
-  kernels::SampleArgs args{.kind = kind,
-                           .dtype = input.dtype,
-                           .input = buffers.input.device,
-                           .rows = batch.rows,
-                           .vocabulary = static_cast<int32_t>(shape().vocabulary),
-                           .row_stride = shape().vocabulary};
-  if (head == nullptr) return args;
+void RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
+                               kernels::ScreenReport* reports, kernels::SampleArgs& args,
+                               std::vector<Command>& commands) const {
+  reports->candidates = kNotScreened;
+  args.kind = kind;
+  args.rows = batch.rows;
+  args.vocabulary = static_cast<int32_t>(shape().vocabulary);
+  if (head == nullptr) {
+    args.dtype = input.dtype;
+    args.input = buffers.input.device;
+    args.row_stride = args.vocabulary;
+    return;
+  }
   const kernels::GemmArgs sums = SumsInScratch(*head, batch, buffers);
-  commands.emplace_back(sums);
   args.dtype = sums.result;
   args.input = sums.c;
   args.row_stride = sums.c_stride;
   args.head = head->transform(batch.device);
-  return args;
+  if (const auto screen = screens->Choose(head, batch.device,
+                                          {args.host_params, static_cast<size_t>(batch.rows)})) {
+    commands.emplace_back(kernels::ScreenArgs{*screen, sums.a, args, reports});
+  } else {
+    commands.emplace_back(sums);
+  }
+}
+
+void RowSource::FinishLogitsStage(const Batch& batch, const kernels::ScreenReport* reports) const {
+  if (reports->candidates == kNotScreened) return;
+  screens->Learn(*head, {reports, static_cast<size_t>(batch.rows)});
 }
 
 const char* RowSource::Reason(RowStatus status) const {
@@ -72,6 +88,7 @@ absl::StatusOr<RowSource> CheckRows(const RowFields& fields, const OpContext& co
       return Invalid("weights: missing; hidden needs the id or name of resident [V, K] weights");
     }
     WARPLINE_ASSIGN_OR_RETURN(source.head, context.catalog.Use(fields.weights));
+    source.screens = &context.screens;
     WARPLINE_RETURN_IF_ERROR(CheckProduct(source.input, "weights", *source.head).status());
   } else {
     return Invalid("input: missing; set probs, logits or hidden");

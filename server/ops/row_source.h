@@ -17,6 +17,7 @@ struct RowSource {
   kernels::InputKind kind = kernels::InputKind::kLogits;
   Operand input;
   std::shared_ptr<const Weights> head;  // Null unless the input is hidden states.
+  Screens* screens = nullptr;           // Likewise.
 
   kernels::RowsShape shape() const { return {kind, input.rows, head ? head->rows : input.columns}; }
 
@@ -29,10 +30,13 @@ struct RowSource {
   // Of the rows alone.
   RowCost CostPerRow() const;
 
-  // For a batch whose staged rows start the input buffer. Adds what makes logits of them to
-  // `commands`, and returns the sampler's arguments with the rows filled in.
-  kernels::SampleArgs AddLogitsStage(const Batch& batch, const Buffers& buffers,
-                                     std::vector<Command>& commands) const;
+  // For a batch whose staged rows start the input buffer, and `args` with its options. Fills in the
+  // rows of `args`, and adds what makes logits of them to `commands`. `reports` is room for one a
+  // row in the host's output buffer.
+  void AddLogitsStage(const Batch& batch, const Buffers& buffers, kernels::ScreenReport* reports,
+                      kernels::SampleArgs& args, std::vector<Command>& commands) const;
+  // Once those commands have run.
+  void FinishLogitsStage(const Batch& batch, const kernels::ScreenReport* reports) const;
 
   // Such as "has a NaN".
   const char* Reason(kernels::RowStatus status) const;

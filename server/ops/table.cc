@@ -5,10 +5,10 @@
 namespace warpline::server {
 
 // Each is in the file of its name, except that holds.cc and temporaries.cc have several.
+Operation GemmOperation();
 Operation SampleOperation();
 Operation ScoreOperation();
 Operation TopOperation();
-Operation GemmOperation();
 Operation PutOperation();
 Operation CreateTemporaryOperation();
 Operation WriteTemporaryOperation();
@@ -18,10 +18,10 @@ Operation ReleaseOperation();
 
 absl::Span<const Operation> Operations() {
   static const auto& table = *new std::vector<Operation>{
+      GemmOperation(),             // First, since later self-checks trust it.
       SampleOperation(),           //
       ScoreOperation(),            //
       TopOperation(),              //
-      GemmOperation(),             //
       PutOperation(),              //
       CreateTemporaryOperation(),  //
       WriteTemporaryOperation(),   //

@@ -94,7 +94,7 @@ class WriteJob : public Job {
 
 Jobs JobsToPrepare(WeightStore& store, const UploadHeader& header,
                    std::shared_ptr<const Weights> target) {
-  Jobs jobs = store.JobsToPlace(*target);
+  Jobs jobs = store.JobsToPlace(target->range());
   if (header.stored.has_bias) {
     const Operand bias{{DType::kF32, 1, header.stored.rows}, "bias", header.bias};
     jobs.push_back(std::make_shared<WriteJob>(bias, DType::kF32, std::move(target), nullptr,

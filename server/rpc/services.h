@@ -13,6 +13,7 @@
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
 #include "server/store/catalog.h"
+#include "server/store/screens.h"
 
 namespace warpline::server {
 
@@ -42,6 +43,7 @@ struct Services {
   const int lanes;  // On each device.
   Engine& engine;
   Catalog& catalog;
+  Screens& screens;
   Budget& admitted;
   Metrics& metrics;
   const Log& log;

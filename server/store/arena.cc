@@ -14,19 +14,22 @@ int64_t Arena::Footprint(int64_t bytes) { return AlignUp(std::max<int64_t>(bytes
 std::unique_ptr<Arena::Range> Arena::Allocate(int64_t bytes, End end) {
   const int64_t size = Footprint(bytes);
   const Lock lock(mutex_);
-  if (used_ + size > capacity_) return nullptr;
-  used_ += size;
-  std::unique_ptr<Range> range(new Range(*this, size));
-  if (const std::optional<int64_t> offset = FindGap(size, end)) {
-    Place(*range, *offset);
-  } else {
-    unplaced_.push_back(range.get());
-  }
-  return range;
+  return used_ + size > capacity_ ? nullptr : Add(size, end, /*spare=*/false);
+}
+
+std::unique_ptr<Arena::Range> Arena::AllocateSpare(int64_t bytes) {
+  const int64_t size = Footprint(bytes);
+  const Lock lock(mutex_);
+  return used_ + spare_ + size > capacity_ ? nullptr : Add(size, End::kLow, /*spare=*/true);
 }
 
 std::vector<Arena::Move> Arena::Compact() {
   const Lock lock(mutex_);
+  while (used_ + spare_ > capacity_) {
+    Range& oldest = *spares_.front();
+    Remove(oldest);
+    oldest.offset_ = Range::kLost;
+  }
   int64_t needed = 0;
   for (const Range* range : unplaced_) needed += range->bytes_;
   // Slides ranges down, lowest first, until the gap behind them is large enough.
@@ -49,6 +52,33 @@ std::vector<Arena::Move> Arena::Compact() {
 int64_t Arena::used() const {
   const Lock lock(mutex_);
   return used_;
+}
+
+int64_t Arena::spare() const {
+  const Lock lock(mutex_);
+  return spare_;
+}
+
+std::unique_ptr<Arena::Range> Arena::Add(int64_t size, End end, bool spare) {
+  std::unique_ptr<Range> range(new Range(*this, size, spare));
+  (spare ? spare_ : used_) += size;
+  if (spare) spares_.push_back(range.get());
+  if (const std::optional<int64_t> offset = FindGap(size, end)) {
+    Place(*range, *offset);
+  } else {
+    unplaced_.push_back(range.get());
+  }
+  return range;
+}
+
+void Arena::Remove(Range& range) {
+  (range.spare_ ? spare_ : used_) -= range.bytes_;
+  if (range.spare_) std::erase(spares_, &range);
+  if (range.placed()) {
+    placed_.erase(range.offset_);
+  } else {
+    std::erase(unplaced_, &range);
+  }
 }
 
 std::optional<int64_t> Arena::FindGap(int64_t bytes, End end) const {
@@ -74,12 +104,7 @@ void Arena::Place(Range& range, int64_t offset) {
 
 void Arena::Free(Range& range) {
   const Lock lock(mutex_);
-  used_ -= range.bytes_;
-  if (range.placed()) {
-    placed_.erase(range.offset_);
-  } else {
-    std::erase(unplaced_, &range);
-  }
+  if (!range.lost()) Remove(range);
 }
 
 }  // namespace warpline::server

@@ -50,8 +50,8 @@ absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Reserve(const WeightsShape
   return weights;
 }
 
-Jobs WeightStore::JobsToPlace(const Weights& weights) {
-  return weights.range().placed() ? Jobs() : Jobs{MakeCompactionJob(arena_, memory_)};
+Jobs WeightStore::JobsToPlace(const Arena::Range& range) {
+  return range.placed() ? Jobs() : Jobs{MakeCompactionJob(arena_, memory_)};
 }
 
 absl::Status WeightStore::CheckNaming(const Naming& naming) const {

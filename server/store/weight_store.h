@@ -60,8 +60,11 @@ class WeightStore {
   // published.
   absl::StatusOr<std::shared_ptr<Weights>> Reserve(const WeightsShape& shape, Arena::End end);
 
-  // What must run before any job uses weights from Reserve. Usually nothing.
-  Jobs JobsToPlace(const Weights& weights);
+  // Room that nothing else wants at present, or null. Reserve may take it back.
+  std::unique_ptr<Arena::Range> ReserveSpare(int64_t bytes) { return arena_.AllocateSpare(bytes); }
+
+  // What must run before any job uses room from those two. Usually nothing.
+  Jobs JobsToPlace(const Arena::Range& range);
 
   // Whether Publish could give weights this name now.
   absl::Status CheckNaming(const Naming& naming) const;
@@ -86,6 +89,7 @@ class WeightStore {
 
   int64_t capacity() const { return capacity_; }
   int64_t used() const { return arena_.used(); }
+  int64_t spare() const { return arena_.spare(); }
   int64_t lasting_bytes() const { return lasting_bytes_; }
 
  private:

@@ -14,6 +14,7 @@
 #include "server/base/errors.h"
 #include "server/engine/budget.h"
 #include "server/store/arena.h"
+#include "server/store/screen_state.h"
 #include "warpline/dtype.h"
 
 namespace warpline::server {
@@ -60,8 +61,11 @@ class Weights : public WeightsShape {
   int devices() const { return static_cast<int>(memory_.size()); }
   const Arena::Range& range() const { return *range_; }
 
-  // These two are good for one launch only: the store may move weights between launches.
-  std::byte* data(int device) const { return memory_[device].get() + range_->offset(); }
+  // These three are good for one launch only: the store may move any range between launches.
+  std::byte* Locate(const Arena::Range& range, int device) const {
+    return memory_[device].get() + range.offset();
+  }
+  std::byte* data(int device) const { return Locate(*range_, device); }
   kernels::HeadTransform transform(int device) const {
     const auto* bias = reinterpret_cast<const float*>(data(device) + bias_offset());
     return {has_bias ? bias : nullptr, scale, soft_cap};
@@ -76,6 +80,8 @@ class Weights : public WeightsShape {
     return lost_a_part_ && !kept_a_value_ ? RoundedAway(absl::StrCat(field, ": every value"), dtype)
                                           : absl::OkStatus();
   }
+
+  ScreenState& screen() const { return screen_; }
 
   // When a request last named them. The clock's epoch if none has.
   Clock::time_point last_used() const { return last_used_; }
@@ -93,6 +99,7 @@ class Weights : public WeightsShape {
  private:
   const StoreMemory& memory_;
   const std::unique_ptr<Arena::Range> range_;
+  mutable ScreenState screen_;
   mutable std::atomic<Clock::time_point> last_used_;
   mutable std::atomic<bool> kept_a_value_ = false;
   mutable std::atomic<bool> lost_a_part_ = false;

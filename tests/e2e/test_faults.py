@@ -207,7 +207,10 @@ def test_a_launch_that_hangs_for_a_lone_caller_holds_up_nothing_else(start_fault
     assert server.wait() == 1
 
 
-@pytest.mark.parametrize(("kernel", "words"), [("gemm", "GEMM with M="), ("sample", "gives token")])
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [("gemm", "GEMM with M="), ("sample", "gives token"), ("screen", "the screen")],
+)
 @pytest.mark.heavy
 def test_a_device_with_wrong_values_is_refused(start_faulty, kernel, words):
     with pytest.raises(StartError, match=f"device 0 failed its self-check: .*{words}"):

@@ -61,6 +61,30 @@ TEST(Arena, GrantsWhateverFitsAndKeepsEveryRangesContentThroughCompaction) {
   EXPECT_GT(compactions, 100);
 }
 
+TEST(Arena, SpareRangesTakeOnlyFreeRoomAndAreLostOnlyToACompactionThatNeedsIt) {
+  constexpr int64_t kGranule = Arena::kGranule;
+  Arena arena(10 * kGranule);
+  const auto firm = arena.Allocate(3 * kGranule, Arena::End::kLow);
+  auto older = arena.AllocateSpare(3 * kGranule);
+  const auto newer = arena.AllocateSpare(2 * kGranule);
+  EXPECT_EQ(arena.AllocateSpare(3 * kGranule), nullptr);
+  EXPECT_EQ(arena.Allocate(8 * kGranule, Arena::End::kLow), nullptr);
+
+  const auto upload = arena.Allocate(5 * kGranule, Arena::End::kLow);
+  ASSERT_NE(upload, nullptr);
+  EXPECT_FALSE(upload->placed());
+  EXPECT_TRUE(older->placed());  // A launch may still be reading it.
+  const std::vector<Arena::Move> moves = arena.Compact();
+  EXPECT_TRUE(older->lost());
+  ASSERT_EQ(moves.size(), 1);
+  EXPECT_EQ(moves[0].from, 6 * kGranule);
+  EXPECT_EQ(newer->offset(), 3 * kGranule);
+  EXPECT_EQ(upload->offset(), 5 * kGranule);
+  older = nullptr;
+  EXPECT_EQ(arena.used(), 8 * kGranule);
+  EXPECT_EQ(arena.spare(), 2 * kGranule);
+}
+
 TEST(Budget, GreedyConnectionsAlwaysLeaveRoomForANewcomer) {
   Budget budget(1000, "--flag", "bytes");
   std::vector<Budget::Lease> leases;

@@ -5,7 +5,8 @@
 //   oom, error      fail the next launch in a way that the device survives
 //   lose            fail the next launch as a lost device does
 //   wild            give the next GEMM an address that is not mapped
-// WARPLINE_FAULT turns the self-check on; gemm or sample also makes that kernel give wrong values.
+// WARPLINE_FAULT turns the self-check on; gemm, sample or screen also makes that kernel give wrong
+// values.
 
 #include <unistd.h>
 
@@ -78,6 +79,9 @@ class FaultyStream : public Stream {
         if (kernel == "gemm") gemm->b = gemm->a;
       } else if (auto* sample = std::get_if<kernels::SampleArgs>(&command)) {
         if (kernel == "sample") sample->vocabulary /= 2;
+      } else if (auto* build = std::get_if<kernels::BuildScreenArgs>(&command)) {
+        // The screen then describes every token as its neighbour.
+        if (kernel == "screen") build->head.weights = build->head.row(1);
       }
     }
     return real_->Run(altered);
@@ -96,6 +100,11 @@ class FaultyBackend : public Backend {
   std::string name() const override { return real_->name(); }
   const std::vector<DeviceInfo>& devices() const override { return real_->devices(); }
   MemoryUse memory() const override { return real_->memory(); }
+
+  bool ScreenPays(const kernels::ScreenedHead& head,
+                  std::span<const kernels::RowParams> rows) const override {
+    return real_->ScreenPays(head, rows);
+  }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) override {
     WARPLINE_ASSIGN_OR_RETURN(auto real, real_->CreateStream(device));

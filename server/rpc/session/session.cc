@@ -122,9 +122,9 @@ absl::StatusOr<Work> Session::Plan(const Operation* operation, const Request& re
       if (found != requests_.end()) Answer(tag, std::move(reply), found->second.hold);
     });
   };
-  return operation->plan(request.message,
-                         {services_.catalog, stream_weights_, call_.info().connection,
-                          request.attachments, request.message.priority(), admit, emit});
+  return operation->plan(request.message, {services_.catalog, services_.screens, stream_weights_,
+                                           call_.info().connection, request.attachments,
+                                           request.message.priority(), admit, emit});
 }
 
 void Session::OnOver(OpenRequest& open, bool upload, Reply reply, const Outcome& outcome) {
