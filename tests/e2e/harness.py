@@ -61,7 +61,7 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the series that have this name and these labels."""
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         values = [

@@ -215,6 +215,7 @@ def test_weights_are_named_by_their_content_however_they_were_sent(start_server)
     assert put(stub, b, size=8 * MIB) == want
     assert put(stub, wide, size=99_991, store_as=pb.D_TYPE_BF16) == want
     listed = stub.ListTensors(pb.ListTensorsRequest()).tensors
+    listed[0].ClearField("age_seconds")
     assert list(listed) == [pb.TensorInfo(id=want, dtype=pb.D_TYPE_BF16, shape=b.shape)]
     assert gemm(stub, a, weights=want).tobytes() == gemm(stub, a, b=tensor(b)).tobytes()
     stub.DeleteTensor(pb.DeleteTensorRequest(id=want))

@@ -23,7 +23,7 @@ from deploy_manifests import (
 )
 from deploy_pods import SERVICE, Network
 from harness import ROOT, wait_until
-from safetensors.numpy import save_file
+from model_folder import write_model
 
 MAKE_CERTIFICATES = ROOT / "deploy/make-certificates.sh"
 
@@ -31,9 +31,7 @@ MAKE_CERTIFICATES = ROOT / "deploy/make-certificates.sh"
 @pytest.fixture
 def sources(tmp_path):
     run(MAKE_CERTIFICATES, tmp_path / "certs")
-    (tmp_path / "weights").mkdir()
-    head = {"lm_head.weight": np.ones((100, 8), np.float16)}
-    save_file(head, tmp_path / "weights/model.safetensors")
+    write_model(tmp_path / "weights")
     return {
         "warpline-server-tls": tmp_path / "certs/server",
         "warpline-client-tls": tmp_path / "certs/client",

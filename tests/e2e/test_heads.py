@@ -2,11 +2,11 @@
 
 import hashlib
 import itertools
-import json
 
 import numpy as np
 import pytest
 from harness import StartError
+from model_folder import write_model
 from raw import (
     BF16,
     Code,
@@ -23,7 +23,6 @@ from raw import (
     put,
     tensor,
 )
-from safetensors.numpy import save_file
 
 MATRIX, HIDDEN = normal(0, 1003, 48), normal(1, 6, 48)
 STEPS = {"bias": 3 * normal(2, 1003, dtype=np.float32), "scale": 0.5, "soft_cap": 4.0}
@@ -119,17 +118,8 @@ def test_a_bad_head_is_named_and_leaves_nothing(start_server):
     assert_recovered(server)
 
 
-def write_phi(folder, model_type="phi"):
-    config = {"model_type": model_type, "architectures": ["PhiForCausalLM"]}
-    (folder / "config.json").write_text(
-        json.dumps({**config, "vocab_size": 1003, "hidden_size": 48})
-    )
-    tensors = {"lm_head.weight": MATRIX, "lm_head.bias": STEPS["bias"]}
-    save_file(tensors, folder / "model.safetensors")
-
-
 def test_preload_finds_the_head_in_a_folder(start_server, tmp_path):
-    write_phi(tmp_path)
+    write_model(tmp_path, MATRIX, STEPS["bias"])
     bare = f"bare={tmp_path}:lm_head.weight"
     stub = connect(start_server("--preload", f"head={tmp_path}", "--preload", bare))
     ids = {one.names[0]: one.id for one in stub.ListTensors(pb.ListTensorsRequest()).tensors}
@@ -137,7 +127,7 @@ def test_preload_finds_the_head_in_a_folder(start_server, tmp_path):
 
 
 def test_preload_refuses_an_unchecked_model_before_it_loads_anything(start_server, tmp_path):
-    write_phi(tmp_path, "novel")
+    write_model(tmp_path, MATRIX, model_type="novel")
     good = f"a={tmp_path}:lm_head.weight"
     with pytest.raises(StartError, match="--preload b: .*novel.*--soft-cap") as error:
         start_server("--preload", good, "--preload", f"b={tmp_path}")

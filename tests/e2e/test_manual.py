@@ -6,11 +6,10 @@ import shlex
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from harness import ROOT, Certificates
 from markdown import code_blocks
-from safetensors.numpy import save_file
+from model_folder import write_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,7 +32,7 @@ def test_the_api_example_prints_what_its_comments_say(start_server):
 
 def test_the_server_commands_start(start_server, tmp_path, monkeypatch):
     Certificates(tmp_path)
-    save_file({"lm_head.weight": np.ones((2, 2), np.float16)}, tmp_path / "model.safetensors")
+    write_model(tmp_path / "Qwen3-8B")
     monkeypatch.chdir(tmp_path)
     for command in code_blocks("docs/operations.md", "sh"):
         flags = shlex.split(re.sub(r"[\d.]+:\d+", "127.0.0.1:0", command))[1:]

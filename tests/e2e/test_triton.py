@@ -112,9 +112,9 @@ def test_every_sampling_option(client, native):
         "frequency_penalty": np.float32([0.3]),
         "presence_penalty": np.float32([0.4]),
         "prompt_tokens": best[:, :2],
-        "allowed_tokens": rng.integers(2**31, size=(5, 32), dtype=np.int32),
         "row_seeds": np.arange(5, dtype=np.uint64),
     }
+    bitmask = rng.integers(2**31, size=(5, 32), dtype=np.int32)
     padded = np.where(np.tri(5, 6, -1), best, -1).astype(np.int32)
     for step in np.arange(20, dtype=np.uint64)[:, None]:
         expected = native.sample(
@@ -122,6 +122,7 @@ def test_every_sampling_option(client, native):
             step=step,
             output_tokens=[row[row >= 0] for row in padded],
             logit_bias={7: 3.0, 8: -np.inf},
+            allowed_bitmask=bitmask,
             logprobs=3,
             **options,
         )
@@ -131,6 +132,7 @@ def test_every_sampling_option(client, native):
             output_tokens=padded,
             logit_bias_tokens=np.int32([[7, 8]]),
             logit_bias_values=np.float32([[3, -np.inf]]),
+            allowed_tokens=bitmask,
             logprobs=np.int32([3]),
             **options,
         )

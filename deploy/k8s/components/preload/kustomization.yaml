@@ -1,4 +1,5 @@
-# Loads the weights named "head" at start, from the claim warpline-weights, which you provide.
+# Loads a model's head at start, under the name "head". You provide the claim warpline-weights, with
+# the files of a Hugging Face model folder at its top.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -9,7 +10,7 @@ patches:
         value: --preload=$(PRELOAD)
       - op: add
         path: /spec/template/spec/containers/0/env/-
-        value: {name: PRELOAD, value: "head=/weights/model.safetensors:lm_head.weight"}
+        value: {name: PRELOAD, value: "head=/weights"}
       - op: add
         path: /spec/template/spec/containers/0/volumeMounts/-
         value: {name: weights, mountPath: /weights, readOnly: true}
