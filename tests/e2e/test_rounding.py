@@ -68,7 +68,7 @@ def test_a_whole_b_that_rounds_to_zeros_is_an_error_by_every_route(stub, start_s
     stream.close()
     for dtype in np.float32, np.float64:
         np.save(tmp_path / "w.npy", TINY.astype(dtype))
-        with pytest.raises(StartError, match="rounds to zero"):
+        with pytest.raises(StartError, match="rounding to f16 leaves only zeros"):
             start_server("--preload", f"head={tmp_path}/w.npy")
 
 

@@ -7,6 +7,7 @@ import subprocess
 import grpc
 import numpy as np
 import pytest
+from grpc.experimental.session_cache import ssl_session_cache_lru
 from harness import Certificates, StartError, wait_until
 from raw import Code, Stream, connect, fails, one_hot, pb, tensor
 
@@ -166,3 +167,20 @@ def test_metrics_count_requests_and_stages(start_server):
         "warpline_weights_limit_bytes"
     )
     assert server.get("/../etc/passwd")[0] == 404
+
+
+def test_resuming_a_session_does_not_outlast_the_certificate(start_server, tmp_path):
+    ours = Certificates(tmp_path)
+    server = start_server(*ours.server_flags)
+    identity, cache = ours.dated("brief", -60, 4), ssl_session_cache_lru(4)
+
+    def answered():
+        stub = connect(server, ("grpc.ssl_session_cache", cache), trusts=ours, shows=identity)
+        try:
+            return stub.Sample(one_hot(1)).tokens == [1]
+        except grpc.RpcError as error:
+            assert error.code() == Code.UNAVAILABLE
+            return False
+
+    assert answered() and answered()
+    wait_until(lambda: not answered(), seconds=10)

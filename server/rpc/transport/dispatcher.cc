@@ -92,7 +92,7 @@ void Dispatcher::OnArrival(GrpcCall& call) {
   std::unique_ptr<Protocol> protocol = NativeProtocol(call.method());
   if (protocol == nullptr) protocol = InferenceProtocol(call.method(), services_.catalog.store());
   absl::StatusOr<Claim<Dispatcher>> admission =
-      protocol != nullptr ? Admit(info.connection)
+      protocol != nullptr ? Admit(call)
                           : absl::UnimplementedError("there is no method " + Quote(call.method()));
   if (!admission.ok()) {
     services_.Record(info, {.status = admission.status()});
@@ -102,7 +102,12 @@ void Dispatcher::OnArrival(GrpcCall& call) {
              *std::move(admission));
 }
 
-absl::StatusOr<Claim<Dispatcher>> Dispatcher::Admit(const std::string& connection) {
+absl::StatusOr<Claim<Dispatcher>> Dispatcher::Admit(const GrpcCall& call) {
+  // A client could resume one session after another, long past the end of its certificate.
+  if (!config_.tls.client_ca.empty() && IsResumed(*call.tls())) {
+    WARPLINE_RETURN_IF_ERROR(RecheckClient(*call.tls(), config_.tls.client_ca));
+  }
+  const std::string& connection = call.info().connection;
   WARPLINE_ASSIGN_OR_RETURN(Budget::Lease stream, streams_.Take(connection, 1));
   const Lock lock(mutex_);
   const int64_t most = services_.limits.max_connections;

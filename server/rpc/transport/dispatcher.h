@@ -44,7 +44,7 @@ class Dispatcher {
  private:
   void Accept();
   void OnArrival(GrpcCall& call);
-  absl::StatusOr<Claim<Dispatcher>> Admit(const std::string& connection);
+  absl::StatusOr<Claim<Dispatcher>> Admit(const GrpcCall& call);
   std::vector<std::shared_ptr<GrpcCall>> Calls() const;
   void Poll(bool spare);
   void TickUntilStopped();

@@ -56,6 +56,7 @@ class GrpcCall : public Call {
   void RecheckIfOlder(Clock::time_point cutoff, Recheck recheck);
 
   const std::string& method() const { return context_.method(); }
+  std::shared_ptr<const grpc::AuthContext> tls() const { return context_.auth_context(); }
   const Info& info() const override { return info_; }
   void Post(std::function<void()> task) override;
   Hold Charge(int64_t bytes, Budget::Lease also) override;

@@ -100,6 +100,11 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files) {
   return grpc::experimental::TlsServerCredentials(options);
 }
 
+bool IsResumed(const grpc::AuthContext& connection) {
+  const auto values = connection.FindPropertyValues(GRPC_SSL_SESSION_REUSED_PROPERTY);
+  return !values.empty() && values.front() == "true";
+}
+
 absl::Status RecheckClient(const grpc::AuthContext& connection, const std::string& client_ca) {
   const Owned<X509_STORE> trusted(X509_STORE_new(), X509_STORE_free);
   const auto authorities = ReadCertificates(BIO_new_file(client_ca.c_str(), "r"));

@@ -22,6 +22,9 @@ absl::Status CheckTlsFiles(const TlsFiles& files);
 // Plaintext without a certificate.
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files);
 
+// Whether the connection resumed an earlier TLS session, and so showed no certificate of its own.
+bool IsResumed(const grpc::AuthContext& connection);
+
 // Whether the certificate that opened a connection would still pass today, against the file
 // `client_ca` as it is now. A file that cannot be read, as when it is being replaced, fails nobody.
 absl::Status RecheckClient(const grpc::AuthContext& connection, const std::string& client_ca);
