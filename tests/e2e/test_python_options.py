@@ -84,6 +84,26 @@ def test_arrays_are_taken_as_the_cli_takes_their_files(client):
         assert draw(client, allowed_bitmask=words) == [2] * ROWS
 
 
+@pytest.mark.parametrize("length", [127, 128, 3000])
+def test_long_lists_arrive_as_they_were_given(scripted, length):
+    """From some length on, the client encodes them itself."""
+    ids = np.random.default_rng(length).integers(-(2**19), 2**21, (3, length))
+    ids[:2, :7] = 0, 127, 128, 16383, 16384, 2**21 - 1, -1
+    ids[1, 7], ids[2] = 2**21, -1
+    expected = [row[row >= 0].tolist() for row in ids]
+    bias = raw.normal(length, 3, length, dtype=np.float32) * (ids > 0)
+    with warpline.Client(scripted.target) as client:
+        for form in (ids, ids.astype(">i4"), list(ids), ids.tolist()):
+            options = {"allowed_ids": form, "prompt_tokens": form, "output_tokens": form[0]}
+            client.sample(np.ones((3, length)), logit_bias=bias, **options)
+            sent = scripted.requests.pop()
+            for lists in (sent.allowed_ids, sent.prompt_tokens):
+                assert [one.tokens for one in lists] == expected
+            assert [one.tokens for one in sent.output_tokens] == expected[:1]
+    for row, entry in zip(bias, sent.logit_bias, strict=True):
+        assert (entry.tokens, entry.values) == (row.nonzero()[0].tolist(), row[row != 0].tolist())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -119,6 +139,10 @@ def test_arrays_are_taken_as_the_cli_takes_their_files(client):
         ({"output_tokens": "5,17"}, "output_tokens: got '5,17'"),
         ({"output_tokens": [1.5]}, "output_tokens: "),
         ({"output_tokens": [2**32 + 1]}, "output_tokens: "),
+        ({"output_tokens": [2**70] * 200}, "output_tokens: "),
+        ({"output_tokens": np.full(200, 2**32 + 1)}, "output_tokens: "),
+        ({"output_tokens": np.ones(200)}, "output_tokens: "),
+        ({"step": np.arange(ROWS) - 1}, "step: got -1"),
         ({"output_tokens": [None, 5]}, "output_tokens: got 5 for a row"),
         ({"allowed_ids": FEW}, "allowed_ids: got True"),
         ({"allowed_tokens": [1, 2, 3]}, "allowed_tokens: got int64"),

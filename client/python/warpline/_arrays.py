@@ -1,5 +1,6 @@
 """Turns callers' arrays and tensors into matrices, and cuts those into row ranges."""
 
+import functools
 import math
 import os
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from warpline._errors import InvalidArgumentError
-from warpline._wire import Parts, frame
+from warpline._wire import Parts, delimited
 from warpline.v1 import warpline_pb2 as pb
 
 Array = NDArray[Any]
@@ -171,9 +172,15 @@ def payload(rows: Array) -> memoryview:
     return dense.reshape(-1).view(np.uint8).data
 
 
+@functools.lru_cache(maxsize=256)
+def _tensor_header(dtype: pb.DType, shape: tuple[int, ...]) -> bytes:
+    return pb.Tensor(dtype=dtype, shape=shape).SerializeToString()
+
+
 def tensor(rows: Array) -> Parts:
     """`rows` as a serialized Tensor."""
-    return frame(pb.Tensor(dtype=type_of(rows), shape=rows.shape), data=[payload(rows)])
+    header = _tensor_header(type_of(rows), rows.shape)
+    return [header, *delimited(pb.Tensor, "data", [payload(rows)])]
 
 
 def row_size(matrix: Array) -> int:

@@ -15,6 +15,7 @@ from warpline._weights import Source, Weights
 from warpline.v1 import warpline_pb2 as pb
 
 _INPUTS = ("probs", "logits", "hidden")
+_REQUIRED = {"score": "tokens", "top": "n"}
 # The options that make `sample` return numbers which a caller might take to have gradients.
 _REPORTS = frozenset({"logprobs", "logprobs_mode", "kept"})
 
@@ -58,9 +59,8 @@ async def run_rows(kind: RowKind, pool: Pool, arguments: dict[str, Any]) -> Any:
     call = Call(pool, options.pop("timeout", None))
     if options.get("skip_bad_rows") is False:
         del options["skip_bad_rows"]
-    for required in ("tokens", "n"):
-        if required in arguments:
-            options[required] = arguments[required]  # So that None is refused, and not "off".
+    if required := _REQUIRED.get(kind):
+        options[required] = arguments[required]  # So that None is refused, and not "off".
 
     given = [name for name in _INPUTS if name in options]
     if len(given) != 1 and kind != "top":

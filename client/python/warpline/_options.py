@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from warpline._arrays import BFLOAT16, Array, as_array
 from warpline._errors import InvalidArgumentError
+from warpline._wire import SMALL_NUMBERS, delimited, pack_small
 from warpline.v1 import warpline_pb2 as pb
 
 PerRow = ArrayLike | Sequence[Any]
@@ -31,8 +32,13 @@ _NO_EFFECT = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }
+# For each option, the types that stand for one number for all rows, and that protobuf can check.
+ONE_NUMBER: dict[str, tuple[type, ...]] = dict.fromkeys(_NO_EFFECT, (int, float))
+ONE_NUMBER |= {"top_k": (int,), "step": (int,)}
 LIST_OPTIONS = ("allowed_ids", "logit_bias", "prompt_tokens", "output_tokens")
 _NUMBERS = (int, float)
+# From this length, NumPy encodes a list of ids sooner than protobuf takes them one by one.
+_LONG_LIST = 128
 
 
 def plain(value: Any) -> Any:
@@ -48,7 +54,14 @@ def _is_list(value: Any) -> bool:
     return type(value) not in _NUMBERS and isinstance(value, Sequence)
 
 
+def _is_host_array(value: Any) -> bool:
+    """Options may also be tensors on a GPU, which only `plain` can read."""
+    return type(value) is np.ndarray or getattr(value, "is_cpu", False)
+
+
 def integer(value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value := plain(value), bool):
         raise TypeError(f"got {value}; expected an integer")
     return operator.index(value)
@@ -62,7 +75,7 @@ def unsigned(value: Any) -> int:
 
 def seed_bits(value: Any) -> int:
     """A negative seed stands for its 64 bits."""
-    if _is_list(value := plain(value)):
+    if type(value) is not int and _is_list(value := plain(value)):
         raise TypeError("expected one number; row_seeds takes one for each row")
     if not -(2**63) <= (number := integer(value)) < 2**64:
         raise ValueError(f"{number} does not fit in 64 bits")
@@ -139,9 +152,7 @@ def ready_numbers(name: str, value: Any) -> Array | None:
 
     It saves looking at each one. For None, use `by_row`.
     """
-    if name in LIST_OPTIONS or getattr(value, "ndim", 0) != 1 or len(value) < 2:
-        return None
-    if not isinstance(value, np.ndarray) and str(getattr(value, "device", "")) != "cpu":
+    if name in LIST_OPTIONS or not _is_host_array(value) or value.ndim != 1 or len(value) < 2:
         return None
     numbers = as_array(name, value)
     kind = "f" if numbers.dtype == BFLOAT16 else numbers.dtype.kind
@@ -174,17 +185,46 @@ def entries(name: str, rows: list[Any]) -> list[Any]:
     if name == "step":
         return [0 if row is None else unsigned(row) for row in rows]
     if name == "logit_bias":
-        return [pb.LogitBias(tokens=r.keys(), values=r.values()) for r in (r or {} for r in rows)]
+        return [_bias_entry(row) for row in rows]
     if name == "allowed_ids":
-        return [pb.AllowedIds(all=row is None, tokens=row) for row in rows]
+        return [pb.AllowedIds(all=True) if r is None else _id_entry(pb.AllowedIds, r) for r in rows]
     if name in LIST_OPTIONS:
-        return [pb.TokenList(tokens=row) for row in rows]
+        return [_id_entry(pb.TokenList, () if row is None else row) for row in rows]
     convert = integer if name == "top_k" else plain
     return [_NO_EFFECT[name] if row is None else convert(row) for row in rows]
 
 
+def _id_entry(kind: Any, ids: Sequence[int] | Array) -> Any:
+    """A message of `kind` with these `tokens`, none of which is negative."""
+    if len(ids) >= _LONG_LIST and (array := np.asarray(ids)).max() < SMALL_NUMBERS:
+        return kind.FromString(b"".join(delimited(kind, "tokens", [pack_small(array)])))
+    return kind(tokens=plain(ids))
+
+
+def _bias_entry(row: Any) -> pb.LogitBias:
+    if row is None:
+        return pb.LogitBias()
+    if isinstance(row, Mapping):
+        return pb.LogitBias(tokens=row.keys(), values=row.values())
+    entry: pb.LogitBias = _id_entry(pb.LogitBias, ids := np.flatnonzero(row))
+    with np.errstate(over="ignore"):  # Protobuf too would make such a value infinite.
+        values = row[ids].astype("<f4").tobytes()
+    entry.MergeFromString(b"".join(delimited(pb.LogitBias, "values", [values])))
+    return entry
+
+
+def _long_ids(value: Any) -> Array | None:
+    """`value` as an array, if it is one already and its rows are long lists of integers."""
+    if _is_host_array(value) and value.ndim in (1, 2) and value.shape[-1] >= _LONG_LIST:
+        array = as_array("ids", value)
+        return array if array.dtype.kind in "iu" else None
+    return None
+
+
 def _ids_by_row(value: Any) -> list[Any]:
     """One list of ids, or one for each row, without their padding. A row may be None."""
+    if (array := _long_ids(value)) is not None:
+        return [_ids(row) for row in np.atleast_2d(array)]
     value = plain(value)
     if not isinstance(value, Sequence | Set):
         value = [value]
@@ -193,7 +233,9 @@ def _ids_by_row(value: Any) -> list[Any]:
     return [None if row is None else _ids(row) for row in ([value] if is_one_list else value)]
 
 
-def _ids(row: Any) -> Sequence[int]:
+def _ids(row: Any) -> Sequence[int] | Array:
+    if (array := _long_ids(row)) is not None and array.ndim == 1:
+        return array[array >= 0]
     if not isinstance(row := plain(row), Sequence | Set):
         raise TypeError(f"got {row!r} for a row; expected a list of ids or None")
     ids = list(row)
@@ -213,76 +255,4 @@ def _biases_by_row(value: Any, vocabulary: int | None) -> list[Any]:
     dense = np.atleast_2d(as_array("logit_bias", value))
     if dense.ndim != 2 or dense.dtype.kind in "biu" or vocabulary not in (None, dense.shape[1]):
         raise ValueError(f"got {dense.dtype} {list(dense.shape)}; expected a float for each token")
-    biased = [(row, np.flatnonzero(row)) for row in dense]
-    return [dict(zip(ids.tolist(), row[ids].tolist(), strict=True)) for row, ids in biased]
-
-
-class Mask:
-    """`allowed_tokens` or `allowed_bitmask`, for all rows or for each."""
-
-    def __init__(self, name: str, mask: Array) -> None:
-        self._name = name
-        self._length = mask.shape[1]
-        self.tokens_per_item = 1 if mask.dtype == np.bool_ else 8 * mask.itemsize
-        if mask.dtype == np.bool_:
-            padded = np.pad(mask, ((0, 0), (0, -self._length % 32)))
-            mask = np.packbits(padded, axis=1, bitorder="little")
-        self._words = np.ascontiguousarray(mask, mask.dtype.newbyteorder("<")).view("<i4")
-
-    def __len__(self) -> int:
-        return len(self._words)
-
-    def words(self, vocabulary: int | None) -> Array:
-        """The rows as the server takes them: 32 tokens a word."""
-        if vocabulary is None:
-            return self._words
-        # The server sees only whole words, so it cannot check all of this.
-        expected = -(-vocabulary // self.tokens_per_item)
-        if self._length != expected:
-            items = "bools" if self.tokens_per_item == 1 else f"{self.tokens_per_item}-bit words"
-            message = (
-                f"{self._name}: got {self._length} {items} for a vocabulary of {vocabulary}, "
-                f"which needs {expected}"
-            )
-            if self._length < expected:
-                message += (
-                    "; a model's head is often padded beyond its tokenizer, so extend the mask "
-                    f"with {'False' if items == 'bools' else 'zeros'}, or use allowed_ids"
-                )
-            raise InvalidArgumentError(message)
-        return self._words[:, : -(-vocabulary // 32)]
-
-
-def parse_mask(name: str, value: Any) -> Mask | None:
-    """None if no row is restricted."""
-    if isinstance(value, Sequence) and any(row is None for row in value):
-        given = next((row for row in value if row is not None), None)
-        if given is None:
-            return None
-        everything = ~np.zeros_like(_mask_array(name, given))
-        value = [everything if row is None else row for row in value]
-    mask = np.atleast_2d(_mask_array(name, value))
-    if mask.ndim != 2:
-        raise ValueError(f"shape {list(mask.shape)} is not one row, or one for each row")
-    return Mask(name, mask)
-
-
-def _mask_array(name: str, value: Any) -> Array:
-    mask = as_array(name, value)
-    got = f"got {mask.dtype} {list(mask.shape)}"
-    if name == "allowed_tokens":
-        if mask.dtype != np.bool_ or mask.ndim == 0:
-            raise TypeError(
-                f"{got}; expected a bool for each token. Give token ids as allowed_ids, and words "
-                "of 32 or 64 tokens as allowed_bitmask"
-            )
-        return mask
-    if mask.dtype.kind not in "iu" or mask.itemsize not in (4, 8):
-        raise TypeError(
-            f"{got}; expected 32- or 64-bit integers. Give a bool for each token as allowed_tokens"
-        )
-    # NumPy would pick a width for Python's integers, or widen rows to match each other.
-    rows = value if isinstance(value, Sequence) else [value]
-    if not all(hasattr(r, "dtype") and as_array(name, r).itemsize == mask.itemsize for r in rows):
-        raise TypeError("expected arrays of one dtype, which says how many tokens a word has")
-    return mask
+    return list(dense)

@@ -4,11 +4,13 @@ A reply is copied into the result's arrays as it arrives and then dropped, so a 
 more memory than its result.
 """
 
+import copy
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,10 @@ from warpline._arrays import Array
 from warpline._errors import FailedPreconditionError
 from warpline.v1 import warpline_pb2 as pb
 
+T = TypeVar("T")
+
 _MAX_LIST = 1024
+_FEW = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,15 +124,6 @@ def _fill_lists(ids: Array, values: Array, lists: Sequence[Any], fields: tuple[s
     values.reshape(-1)[filled] = values_of(joined)
 
 
-class _Range(NamedTuple):
-    """The parts of a reply that do not go into arrays."""
-
-    timing: pb.Timing
-    weights: str
-    bad_rows: dict[int, str]
-    top_logprobs: list[dict[int, float]]
-
-
 class Gathered:
     """One call's results so far. Threads may add different ranges at once, and a range again."""
 
@@ -135,7 +131,11 @@ class Gathered:
         """`request` has the options that all the ranges share."""
         self._request = request
         self._leading = leading
-        self._ranges: dict[int, _Range] = {}
+        # The parts of the replies that do not go into arrays, by each range's first row.
+        self._timings: dict[int, pb.Timing] = {}
+        self._bad_rows: dict[int, dict[int, str]] = {}
+        self._top_logprobs: dict[int, list[dict[int, float]]] = {}
+        self._weights = ""
         self._numbers: dict[str, Array] = {}  # The reply's fields that have a number for each row.
         self._lists: dict[str, Array] = {}  # Top's lists, or the kept sets.
         rows = math.prod(leading)
@@ -158,8 +158,9 @@ class Gathered:
 
     def add(self, rows: slice, reply: Any) -> None:
         for field, array in self._numbers.items():
-            array[rows] = self._for_each_row(reply, field, rows)
-        top_logprobs = []
+            values = self._for_each_row(reply, field, rows)
+            # NumPy takes a long field whole, but is slow to start on one.
+            array[rows] = values[:] if len(values) < _FEW else values
         if isinstance(reply, pb.TopResponse):
             self._add_lists(rows, reply.rows, ("ids", "scores"))
         else:
@@ -170,14 +171,16 @@ class Gathered:
             if self._request.logprobs:
                 # Slicing makes a list in one step, which is quicker than iterating.
                 pairs = (zip(t.tokens[:], t.logprobs[:], strict=True) for t in reply.top_logprobs)
-                top_logprobs = list(map(dict, pairs))
-        bad_rows, reason = {}, ""
-        for bad in reply.bad_rows:
-            # An empty reason repeats the one before.
-            bad_rows[bad.row] = reason = bad.reason or reason
-        timing = pb.Timing()
-        timing.CopyFrom(reply.timing)  # The original would keep the whole reply in memory.
-        self._ranges[rows.start] = _Range(timing, reply.weights, bad_rows, top_logprobs)
+                self._top_logprobs[rows.start] = list(map(dict, pairs))
+        if reply.bad_rows:
+            bad_rows, reason = {}, ""
+            for bad in reply.bad_rows:
+                # An empty reason repeats the one before.
+                bad_rows[bad.row] = reason = bad.reason or reason
+            self._bad_rows[rows.start] = bad_rows
+        # The original keeps its whole reply in memory, which only adds up over many ranges.
+        self._timings[rows.start] = copy.deepcopy(reply.timing) if rows.start else reply.timing
+        self._weights = reply.weights
 
     @staticmethod
     def _for_each_row(reply: Any, field: str, rows: slice) -> Any:
@@ -192,25 +195,39 @@ class Gathered:
 
     def result(self, *, weights_are_resident: bool) -> Any:
         """The SampleResult, ScoreResult or TopResult, once every range has been added."""
-        ranges = [self._ranges[start] for start in sorted(self._ranges)]
-        fields: dict[str, Any] = {
-            "bad_rows": {row: why for one in ranges for row, why in one.bad_rows.items()},
-            "timings": [one.timing for one in ranges],
-            "weights": ranges[0].weights if weights_are_resident else None,
-        }
-        lists = [self._unflatten(array) for array in self._lists.values()]
-        if isinstance(self._request, pb.TopRequest):
-            ids, scores = lists
-            return TopResult(ids, scores, **fields)
-        fields["top_logprobs"] = [top for one in ranges for top in one.top_logprobs]
-        fields["kept"] = KeptSets(*lists) if lists else None
-        for field, array in self._numbers.items():
-            fields[field] = self._unflatten(array)
-        if isinstance(self._request, pb.ScoreRequest):
-            return ScoreResult(**fields)
-        fields.setdefault("logprobs", None)
-        seed = self._request.seed if self._request.HasField("seed") else None
-        return SampleResult(seed=seed, **fields)
+        timings = _in_order(self._timings)
+        weights = self._weights if weights_are_resident else None
+        bad_rows: dict[int, str] = {}
+        for part in _in_order(self._bad_rows):
+            bad_rows |= part
+        numbers, lists = self._numbers, self._lists
+        if len(self._leading) > 1:
+            numbers, lists = self._unflatten(numbers), self._unflatten(lists)
+        if isinstance(request := self._request, pb.TopRequest):
+            return TopResult(lists["ids"], lists["values"], bad_rows, timings, weights)
 
-    def _unflatten(self, array: Array) -> Array:
-        return array if len(self._leading) == 1 else array.reshape(self._leading + array.shape[1:])
+        top = list(itertools.chain.from_iterable(_in_order(self._top_logprobs)))
+        kept = KeptSets(lists["counts"], lists["ids"], lists["values"]) if lists else None
+        if isinstance(request, pb.ScoreRequest):
+            logprobs, entropy = numbers["logprobs"], numbers["entropy"]
+            return ScoreResult(logprobs, entropy, top, kept, bad_rows, timings, weights)
+        return SampleResult(
+            tokens=numbers["tokens"],
+            seed=request.seed if request.HasField("seed") else None,
+            bad_rows=bad_rows,
+            logprobs=numbers.get("logprobs"),
+            top_logprobs=top,
+            timings=timings,
+            weights=weights,
+            entropy=numbers.get("entropy"),
+            kept=kept,
+        )
+
+    def _unflatten(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        return {name: one.reshape(self._leading + one.shape[1:]) for name, one in arrays.items()}
+
+
+def _in_order(by_first_row: dict[int, T]) -> list[T]:
+    if len(by_first_row) < 2:
+        return list(by_first_row.values())
+    return [by_first_row[first] for first in sorted(by_first_row)]

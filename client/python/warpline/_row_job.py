@@ -10,8 +10,9 @@ from warpline import _options
 from warpline._arrays import Array, Rows, cut, cut_uneven, row_size, tensor
 from warpline._errors import InvalidArgumentError
 from warpline._job import Shape
+from warpline._masks import Mask, parse_mask
 from warpline._results import Gathered, list_places
-from warpline._wire import Parts, frame
+from warpline._wire import Parts, delimited, frame
 from warpline.v1 import warpline_pb2 as pb
 
 RowKind = Literal["sample", "score", "top"]
@@ -49,11 +50,12 @@ class RowJob:
         self._shared = self._request_type()  # The options that are the same in every range.
         self._per_row: dict[str, Sequence[Any] | Array] = {}
         self._list_bytes: list[list[int]] = []  # For each option that has a list for each row.
-        self._mask: _options.Mask | None = None
+        self._mask: Mask | None = None
         self._words: Array | None = None  # The mask, fitted to the vocabulary.
         self.gathered: Gathered
 
-        if len(given := [name for name in _ALLOWED_SETS if name in options]) > 1:
+        if len(options.keys() & _ALLOWED_SETS) > 1:
+            given = [name for name in _ALLOWED_SETS if name in options]
             raise InvalidArgumentError(f"{kind}: give only one of {' and '.join(given)}")
         # Every range and every retry must draw with the same seed, so we pick a missing one here.
         if kind == "sample" and "seed" not in options and "row_seeds" not in options:
@@ -62,8 +64,12 @@ class RowJob:
                 self._shared.step.append(0)
         for name, value in options.items():
             try:
+                # The usual case. The general way would be a large part of a small call's work.
+                if type(value) in _options.ONE_NUMBER.get(name, ()) and value >= 0:
+                    getattr(self._shared, name).append(value)
+                    continue
                 self._set(name, value)
-                if name == "step" and type(value) is not int:
+                if name == "step":
                     self._check_steps(value, options)
             except InvalidArgumentError:
                 raise
@@ -97,7 +103,7 @@ class RowJob:
     def _set_for_rows(self, name: str, value: Any) -> None:
         """For the options that take one value, or one for each row."""
         if name in ("allowed_tokens", "allowed_bitmask"):
-            self._mask = _options.parse_mask(name, value)
+            self._mask = parse_mask(name, value)
             if self._mask is not None:
                 self._check_count(name, len(self._mask))
             return
@@ -107,7 +113,7 @@ class RowJob:
             return
         values = _options.by_row(name, value, self._vocabulary)
         self._check_count(name, len(values))
-        if name not in ("row_seeds", "step") and values.count(None) == len(values):
+        if name not in ("row_seeds", "step") and all(row is None for row in values):
             return
         entries = _options.entries(name, values)
         shared = len(entries) == 1 and name != "row_seeds"
@@ -164,17 +170,21 @@ class RowJob:
         return cut(self.row_count, row_bytes, self._piece_bytes)
 
     def request(self, rows: slice, weights: str | None) -> Parts:
-        request = self._request_type(weights=weights, first_row=self._first_row + rows.start)
-        for name, entries in self._per_row.items():
-            part = entries[rows]
-            getattr(request, name).extend(part.tolist() if isinstance(part, np.ndarray) else part)
-        tensors = {self._field: tensor(self._rows[rows])}
+        # Serialized messages that follow each other are read as one.
+        kind = self._request_type
+        parts: Parts = [self._shared.SerializeToString()]
+        if self._per_row or self._first_row or rows.start:
+            own = kind(first_row=self._first_row + rows.start)
+            for name, entries in self._per_row.items():
+                getattr(own, name).extend(_options.plain(entries[rows]))
+            parts.append(own.SerializeToString())
+        if weights is not None:
+            parts += delimited(kind, "weights", [weights.encode()])
         if self._words is not None:
             words = self._words if len(self._words) == 1 else self._words[rows]
             header = pb.Tensor(dtype=pb.D_TYPE_I32, shape=words.shape)
-            tensors["allowed_tokens"] = frame(header, data=[words.tobytes()])
-        # Two serialized messages, one after the other, are read as one.
-        return [self._shared.SerializeToString(), *frame(request, **tensors)]
+            parts += delimited(kind, "allowed_tokens", frame(header, data=[words.tobytes()]))
+        return parts + delimited(kind, self._field, tensor(self._rows[rows]))
 
     def reply_bytes(self, rows: slice) -> int:
         return int(rows.stop - rows.start) * 8 * (1 + self._entries)

@@ -3,13 +3,17 @@
 import functools
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import NDArray
 
 # A serialized message, in parts that still refer to the caller's memory.
 Parts = list[bytes | memoryview]
 MessageT = TypeVar("MessageT", bound=Message)
 
 _VARINT, _FIXED64, _DELIMITED = 0, 1, 2
+# What three bytes of a varint hold. Every token's id is below it.
+SMALL_NUMBERS = 1 << 21
 
 
 def _varint(value: int) -> bytes:
@@ -21,6 +25,19 @@ def _varint(value: int) -> bytes:
         value >>= 7
     encoded.append(value)
     return bytes(encoded)
+
+
+def pack_small(numbers: NDArray[Any]) -> bytes:
+    """The body of a packed field of integers, from 0 to below SMALL_NUMBERS.
+
+    A varint may be longer than it needs to be, so each gets three bytes.
+    """
+    numbers = numbers.astype(np.uint32)
+    digits = np.empty((len(numbers), 3), np.uint8)
+    digits[:, 0] = numbers | 0x80
+    digits[:, 1] = numbers >> 7 | 0x80
+    digits[:, 2] = numbers >> 14
+    return digits.tobytes()
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
@@ -39,11 +56,21 @@ def _key(descriptor: Any, field: str) -> int:
     return int(descriptor.fields_by_name[field].number) << 3 | _DELIMITED
 
 
+@functools.lru_cache(maxsize=1024)
+def _prefix(descriptor: Any, field: str, size: int) -> bytes:
+    return _varint(_key(descriptor, field)) + _varint(size)
+
+
+def delimited(kind: type[Message], field: str, body: Parts) -> Parts:
+    """One field of a `kind`: bytes, a string, a message or packed numbers, serialized already."""
+    return [_prefix(kind.DESCRIPTOR, field, sum(map(len, body))), *body]
+
+
 def frame(message: Message, **fields: Parts) -> Parts:
     """Serializes `message`, followed by bytes or message fields that are serialized already."""
     parts: Parts = [message.SerializeToString()]
     for field, body in fields.items():
-        parts += [_varint(_key(message.DESCRIPTOR, field)), _varint(sum(map(len, body))), *body]
+        parts += delimited(type(message), field, body)
     return parts
 
 
