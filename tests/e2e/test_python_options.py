@@ -104,6 +104,13 @@ def test_long_lists_arrive_as_they_were_given(scripted, length):
         assert (entry.tokens, entry.values) == (row.nonzero()[0].tolist(), row[row != 0].tolist())
 
 
+def test_the_server_reads_the_clients_own_encoding(client):
+    seen = np.random.default_rng(0).integers(VOCABULARY, size=(ROWS, 300))
+    counts = np.stack([np.bincount(row, minlength=VOCABULARY) for row in seen])
+    tokens = draw(client, output_tokens=seen, frequency_penalty=1, temperature=0)
+    assert tokens == (LOGITS - counts).argmax(axis=1).tolist()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

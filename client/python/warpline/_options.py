@@ -36,6 +36,7 @@ _NO_EFFECT = {
 ONE_NUMBER: dict[str, tuple[type, ...]] = dict.fromkeys(_NO_EFFECT, (int, float))
 ONE_NUMBER |= {"top_k": (int,), "step": (int,)}
 LIST_OPTIONS = ("allowed_ids", "logit_bias", "prompt_tokens", "output_tokens")
+_HasIds = pb.TokenList | pb.AllowedIds | pb.LogitBias
 _NUMBERS = (int, float)
 # From this length, NumPy encodes a list of ids sooner than protobuf takes them one by one.
 _LONG_LIST = 128
@@ -179,38 +180,41 @@ def by_row(name: str, value: Any, vocabulary: int | None) -> list[Any]:
 
 
 def entries(name: str, rows: list[Any]) -> list[Any]:
-    """What `by_row` gave, as the entries of the repeated field `name`."""
+    """What `by_row` gave, as the entries of the repeated field `name`, if those are numbers."""
     if name == "row_seeds":
         return [secrets.randbits(64) if row is None else seed_bits(row) for row in rows]
     if name == "step":
         return [0 if row is None else unsigned(row) for row in rows]
-    if name == "logit_bias":
-        return [_bias_entry(row) for row in rows]
-    if name == "allowed_ids":
-        return [pb.AllowedIds(all=True) if r is None else _id_entry(pb.AllowedIds, r) for r in rows]
-    if name in LIST_OPTIONS:
-        return [_id_entry(pb.TokenList, () if row is None else row) for row in rows]
     convert = integer if name == "top_k" else plain
     return [_NO_EFFECT[name] if row is None else convert(row) for row in rows]
 
 
-def _id_entry(kind: Any, ids: Sequence[int] | Array) -> Any:
+def list_entries(name: str, rows: list[Any]) -> list[bytes]:
+    """As `entries`, for LIST_OPTIONS. Each is a serialized message, which is cheap to pass on."""
+    if name == "logit_bias":
+        return [_bias_entry(row) for row in rows]
+    if name == "allowed_ids":
+        everything = pb.AllowedIds(all=True).SerializeToString()
+        return [everything if row is None else _id_entry(pb.AllowedIds, row) for row in rows]
+    return [b"" if row is None else _id_entry(pb.TokenList, row) for row in rows]
+
+
+def _id_entry(kind: type[_HasIds], ids: Sequence[int] | Array) -> bytes:
     """A message of `kind` with these `tokens`, none of which is negative."""
     if len(ids) >= _LONG_LIST and (array := np.asarray(ids)).max() < SMALL_NUMBERS:
-        return kind.FromString(b"".join(delimited(kind, "tokens", [pack_small(array)])))
-    return kind(tokens=plain(ids))
+        return b"".join(delimited(kind, "tokens", [pack_small(array)]))
+    return kind(tokens=plain(ids)).SerializeToString()
 
 
-def _bias_entry(row: Any) -> pb.LogitBias:
+def _bias_entry(row: Any) -> bytes:
     if row is None:
-        return pb.LogitBias()
+        return b""
     if isinstance(row, Mapping):
-        return pb.LogitBias(tokens=row.keys(), values=row.values())
-    entry: pb.LogitBias = _id_entry(pb.LogitBias, ids := np.flatnonzero(row))
+        return pb.LogitBias(tokens=row.keys(), values=row.values()).SerializeToString()
+    ids = np.flatnonzero(row)
     with np.errstate(over="ignore"):  # Protobuf too would make such a value infinite.
         values = row[ids].astype("<f4").tobytes()
-    entry.MergeFromString(b"".join(delimited(pb.LogitBias, "values", [values])))
-    return entry
+    return b"".join([_id_entry(pb.LogitBias, ids), *delimited(pb.LogitBias, "values", [values])])
 
 
 def _long_ids(value: Any) -> Array | None:
@@ -224,7 +228,8 @@ def _long_ids(value: Any) -> Array | None:
 def _ids_by_row(value: Any) -> list[Any]:
     """One list of ids, or one for each row, without their padding. A row may be None."""
     if (array := _long_ids(value)) is not None:
-        return [_ids(row) for row in np.atleast_2d(array)]
+        rows = np.atleast_2d(array)
+        return list(rows) if rows.min(initial=0) >= 0 else [row[row >= 0] for row in rows]
     value = plain(value)
     if not isinstance(value, Sequence | Set):
         value = [value]

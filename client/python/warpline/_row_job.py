@@ -49,7 +49,8 @@ class RowJob:
         self._entries = 0  # In each row's lists in the reply.
         self._shared = self._request_type()  # The options that are the same in every range.
         self._per_row: dict[str, Sequence[Any] | Array] = {}
-        self._list_bytes: list[list[int]] = []  # For each option that has a list for each row.
+        # For each option that takes lists: its serialized field for each row, or one for all.
+        self._lists: list[list[bytes]] = []
         self._mask: Mask | None = None
         self._words: Array | None = None  # The mask, fitted to the vocabulary.
         self.gathered: Gathered
@@ -115,6 +116,10 @@ class RowJob:
         self._check_count(name, len(values))
         if name not in ("row_seeds", "step") and all(row is None for row in values):
             return
+        if name in _options.LIST_OPTIONS:
+            kind, lists = self._request_type, _options.list_entries(name, values)
+            self._lists.append([b"".join(delimited(kind, name, [one])) for one in lists])
+            return
         entries = _options.entries(name, values)
         shared = len(entries) == 1 and name != "row_seeds"
         # Filling a message checks types and ranges before anything is sent.
@@ -122,8 +127,6 @@ class RowJob:
         getattr(filled, name).extend(entries)
         if not shared:
             self._per_row[name] = entries
-            if name in _options.LIST_OPTIONS:
-                self._list_bytes.append([entry.ByteSize() for entry in entries])
 
     def _check_count(self, name: str, count: int) -> None:
         """Only we can check this: the server sees a range's share of the values."""
@@ -164,8 +167,8 @@ class RowJob:
             self._words = self._mask.words(weights_shape[0] if weights_shape else self._vocabulary)
             row_bytes += row_size(self._words) if len(self._words) > 1 else 0
         self.gathered = Gathered(self._shared, self._leading)
-        if self._list_bytes and self.row_count:
-            sizes = row_bytes + np.sum(self._list_bytes, axis=0)
+        if list_bytes := [list(map(len, fields)) for fields in self._lists if len(fields) > 1]:
+            sizes = row_bytes + np.sum(list_bytes, axis=0)
             return cut_uneven(sizes, min(self._piece_bytes, _MAX_LIST_BYTES))
         return cut(self.row_count, row_bytes, self._piece_bytes)
 
@@ -178,6 +181,8 @@ class RowJob:
             for name, entries in self._per_row.items():
                 getattr(own, name).extend(_options.plain(entries[rows]))
             parts.append(own.SerializeToString())
+        for fields in self._lists:
+            parts += fields if len(fields) == 1 else fields[rows]
         if weights is not None:
             parts += delimited(kind, "weights", [weights.encode()])
         if self._words is not None:

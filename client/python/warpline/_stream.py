@@ -120,7 +120,9 @@ class Stream:
             ended = True
 
     @staticmethod
-    def _tagged(tag: int, kind: str, message: Parts, priority: pb.Priority | None = None) -> bytes:
+    def _tagged(
+        tag: int, kind: str, message: Parts, priority: pb.Priority = pb.PRIORITY_UNSPECIFIED
+    ) -> bytes:
         return b"".join(frame(pb.RunRequest(tag=tag, priority=priority), **{kind: message}))
 
     async def _read(self) -> bytes:
