@@ -1,7 +1,8 @@
 """Generates text with a Hugging Face causal model whose head and sampling run on Warpline.
 
-The model's body runs here. For each token one hidden state goes out and one id comes back, so the
-logits never travel. Needs torch, transformers and warpline.
+The head is read from the model's folder, with its bias, scale and soft cap. The model's body runs
+here. For each token one hidden state goes out and one id comes back, so the logits never travel.
+Needs torch, transformers and warpline.
 
     python generate.py "The meaning of life is" --model openai-community/gpt2 --top-k 50
 """
@@ -10,6 +11,7 @@ import argparse
 import secrets
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,31 +20,44 @@ import warpline
 
 
 class UnsupportedModelError(Exception):
-    """The model's logits are more than `hidden @ head.T`, which is all the server computes."""
+    """The server would not give the model's own logits."""
 
 
-@torch.no_grad()
-def upload_head(client: warpline.Client, model: Any, prompt: list[int]) -> warpline.Weights:
-    """Makes the head resident, and checks that it gives the model's own logits for `prompt`."""
-    head, ids = model.get_output_embeddings(), torch.tensor([prompt])
+def upload_linear_head(client: warpline.Client, model: Any, ids: Any) -> warpline.Weights:
+    """For a family that Warpline does not know, whose logits must then be one linear layer's."""
+    head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear):
         raise UnsupportedModelError("its head is not a linear layer")
-    if head.bias is not None and head.bias.any():
-        raise UnsupportedModelError("its head has a bias")
-
     # A soft cap barely moves small logits, so pass large ones through whatever follows the head.
     large = torch.linspace(-1000, 1000, head.out_features, dtype=head.weight.dtype)
     with head.register_forward_hook(lambda _, __, output: large.expand_as(output).clone()):
         if not torch.equal(model(ids).logits[0, -1].float(), large.float()):
             raise UnsupportedModelError("it scales, caps or cuts the logits after its head")
+    return client.put(head.weight, bias=head.bias)
 
-    weights = client.put(head.weight)
+
+def upload_head(client: warpline.Client, model: Any, prompt: list[int]) -> warpline.Weights:
+    """Puts the head of a model from `from_pretrained`, and checks its logits for `prompt`."""
+    model.requires_grad_(False)
+    ids = torch.tensor([prompt])
+    folder = Path(str(transformers.utils.cached_file(model.name_or_path, "config.json"))).parent
+    try:
+        weights = client.put(folder)
+    except warpline.InvalidArgumentError as refusal:
+        try:
+            weights = upload_linear_head(client, model, ids)
+        except UnsupportedModelError as error:
+            raise UnsupportedModelError(f"{error}, and its folder is refused: {refusal}") from None
+
     hidden = model.base_model(ids).last_hidden_state[0, -1]
-    error = (client.gemm(hidden, weights, result_dtype="float32") - model(ids).logits[0, -1]).abs()
-    # Rounding two operands and perhaps the result moves each product by under 2 epsilon of itself.
-    epsilon = torch.finfo(getattr(torch, weights.dtype.name)).eps
-    if not (error <= 2 * epsilon * (head.weight.abs() @ hidden.abs())).all():
-        raise UnsupportedModelError(f"the first step's logits are off by up to {error.max():.3g}")
+    own = model(ids).logits[0, -1]
+    errors = (client.gemm(hidden, weights, result_dtype="float32") - own).abs()
+    # Rounding two operands and perhaps the sum moves each product by under 2 epsilon of itself.
+    # A bias, a scale and a cap may round the logit a few times more.
+    epsilon = max(torch.finfo(t).eps for t in (getattr(torch, weights.dtype.name), model.dtype))
+    sizes = (weights.scale or 1) * (model.get_output_embeddings().weight.abs() @ hidden.abs())
+    if not (errors <= 2 * epsilon * (sizes + own.abs())).all():
+        raise UnsupportedModelError(f"the first step's logits are off by up to {errors.max():.3g}")
     return weights
 
 
@@ -50,7 +65,6 @@ def generate(
     client: warpline.Client, model: Any, prompt: list[int], count: int, **options: Any
 ) -> Iterator[int]:
     """Yields up to `count` tokens. `options` are those of `Client.sample`."""
-    model.requires_grad_(False)
     weights = upload_head(client, model, prompt)
     end = model.generation_config.eos_token_id
     output: list[int] = []

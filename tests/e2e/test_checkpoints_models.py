@@ -1,10 +1,12 @@
-"""Both readers of checkpoints against transformers' own logits. Run in .venv-models."""
+"""Checkpoints, as read and as served, against transformers' own logits. Run in .venv-models."""
 
 import importlib
+import itertools
 import json
 
 import numpy as np
 import pytest
+import warpline
 from checkpoint_readers import Readers
 from safetensors.numpy import load_file, save_file
 from warpline._checkpoint_json import families
@@ -49,6 +51,31 @@ def check(bin_dir, tiny_models):
 def test_a_saved_model(check, tiny_models, tmp_path, family, tied, sharded):
     model = tiny_models.build(family, tied=tied, dtype="bfloat16" if sharded else "float32")
     check(tiny_models.save(model, tmp_path, sharded=sharded))
+
+
+@pytest.mark.parametrize("family", families())
+def test_a_server_gives_the_models_own_logits(start_server, server, tiny_models, tmp_path, family):
+    folders = {}
+    for tied, sharded in itertools.product([False, True], repeat=2):
+        model = tiny_models.build(family, tied=tied, dtype="bfloat16" if sharded else "float32")
+        name = f"{'tied' if tied else 'untied'}-{'sharded' if sharded else 'whole'}"
+        folders[name] = tiny_models.save(model, tmp_path / name, sharded=sharded)
+    flags = [part for name, folder in folders.items() for part in ("--preload", f"{name}={folder}")]
+    with (
+        warpline.Client(start_server(*flags).target) as preloaded,
+        warpline.Client(server.target) as empty,
+    ):
+        for name, folder in folders.items():
+            head = empty.put(folder)
+            assert any(name in one.names and one == head for one in preloaded.list())
+            hidden, expected = tiny_models.hidden_and_logits(folder, rounded=head.dtype.name)
+            assert expected.std() > 0.1
+            for client, weights in [(preloaded, name), (empty, head.id)]:
+                logits = client.gemm(hidden, weights, result_dtype="float32")
+                np.testing.assert_allclose(
+                    logits, expected, rtol=0, atol=1e-5 * abs(expected).max()
+                )
+            empty.delete(head)
 
 
 @pytest.mark.parametrize("family", families())

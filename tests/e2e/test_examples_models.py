@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import importlib
 import os
 import runpy
 import subprocess
@@ -17,17 +18,6 @@ from markdown import code_blocks
 pytestmark = pytest.mark.long
 
 GPT2 = "openai-community/gpt2"
-TINY = {
-    "vocab_size": 300,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +42,12 @@ def client(server):
 
 
 @pytest.fixture
-def tiny(torch, transformers):
-    def make(kind, dtype="float32", **settings):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **TINY, **settings)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+def tiny(transformers, tmp_path):
+    def make(family, **options):
+        """A tiny model that was loaded from a folder, as a real one is."""
+        tiny_models = importlib.import_module("tiny_models")
+        folder = tiny_models.save(tiny_models.build(family, **options), tmp_path / family)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
 
     return make
 
@@ -83,6 +74,11 @@ def test_no_gradient_vanishes_silently(torch, client):
         lambda: client.gemm(x, handle),
         lambda: client.sample(logits=w, logprobs=0),
         lambda: client.sample(hidden=x[0], weights=handle, logprobs=0),
+        lambda: client.sample(logits=w, logprobs_mode="processed"),
+        lambda: client.sample(logits=w, kept=1),
+        lambda: client.score([0] * 4, logits=w),
+        lambda: client.top(x, handle),
+        lambda: client.top(w, x[0]),
     ]
     for call in calls:
         with pytest.raises(warpline.InvalidArgumentError, match=r"detach.*no_grad"):
@@ -93,6 +89,35 @@ def test_no_gradient_vanishes_silently(torch, client):
     # Tokens have no gradient to lose.
     assert len(client.sample(hidden=w, weights=handle).tokens) == 4
     client.delete(handle)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_trainer_puts_its_parameters_and_scores_a_batch(torch, client, dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(8, 300, dtype=getattr(torch, dtype))
+    scale = torch.nn.Parameter(torch.tensor(0.5))
+    hidden, ids = torch.randn(2, 6, 8).bfloat16(), torch.randint(300, (2, 6))
+    labels = ids.masked_fill(torch.arange(6) < 3, -100)
+    temperature = torch.tensor([[0.5], [2]])
+    for _ in range(2):
+        layer.weight.data = layer.weight.data.bfloat16().to(layer.weight.dtype)
+        # With gradients on, as they are after optimizer.step().
+        head = client.put(
+            layer.weight, bias=layer.bias, scale=scale, name="policy", f32_as=torch.bfloat16
+        )
+        logits = 0.5 * (hidden.double() @ layer.weight.double().T + layer.bias.double()).detach()
+        with torch.no_grad():
+            for parameter in layer.parameters():
+                parameter.normal_()  # The next step, which the version just put must not see.
+        options = {"temperature": temperature, "logprobs_mode": "processed"}
+        result = client.score(labels[:, 1:], hidden=hidden[:, :-1], weights=head, **options)
+        shaped = (logits[:, :-1] / temperature[..., None]).transpose(1, 2)
+        loss = torch.nn.functional.cross_entropy(shaped, labels[:, 1:], reduction="none")
+        np.testing.assert_allclose(result.logprobs, -loss, atol=1e-5)
+        assert client.top(hidden, "policy", 3).ids.tolist() == logits.topk(3).indices.tolist()
+    client.delete("policy")
+    with pytest.raises(warpline.InvalidArgumentError, match="weights: "):
+        client.put(layer.weight.to("meta"))
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
@@ -113,7 +138,7 @@ def test_torch_tensors(torch, server, name):
             "temperature": torch.tensor(2, dtype=torch.bfloat16),
             "row_seeds": torch.arange(30),
             "step": torch.tensor(1),
-            "output_tokens": torch.randint(40, (30, 5)),
+            "output_tokens": torch.randint(40, (30, 200)),
             "presence_penalty": torch.rand(30),
             "allowed_tokens": torch.rand(30, 40) < 0.5,
         }
@@ -133,22 +158,34 @@ def test_gpt2_greedy_text_is_transformers_own(torch, transformers, example, clie
     assert ours == own_greedy(torch, model, prompt, 40, torch.float16, **options)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("llama", "bfloat16"), ("mamba", "float32")])
-def test_other_architectures(torch, example, client, tiny, kind, dtype):
-    model = tiny(kind, dtype, initializer_range=0.5, tie_word_embeddings=False)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llama", "bfloat16")]
+    + [(family, "float32") for family in ("phi", "cohere", "gemma2", "mamba", "codegen")],
+)
+def test_other_architectures(torch, example, client, tiny, family, dtype):
+    """Warpline does not know the last two, and the last one has a bias."""
+    model = tiny(family, tied=False, dtype=dtype)
     rounded = torch.bfloat16 if dtype == "bfloat16" else torch.float16
-    ours = list(example["generate"](client, model, [5, 6, 7], 10, temperature=0))
-    assert ours == own_greedy(torch, model, [5, 6, 7], 10, rounded)
+    # A scale or a cap keeps the order of the logits, but not beside a bias that is added later.
+    bias = {token: 1.0 for token in range(3, 300, 2)}
+    ours = list(example["generate"](client, model, [5, 6, 7], 10, temperature=0, logit_bias=bias))
+    own_bias = [[[token], value] for token, value in bias.items()]
+    assert ours == own_greedy(torch, model, [5, 6, 7], 10, rounded, sequence_bias=own_bias)
+    assert len(set(ours)) > 1
 
 
-def test_a_head_that_is_more_than_a_product_is_refused(torch, example, client, tiny):
-    biased, scaled_input = tiny("phi"), tiny("llama")
-    torch.nn.init.normal_(biased.lm_head.bias)
+@pytest.mark.parametrize("family", ["phi", "cohere", "gemma2", "granite"])
+def test_a_bfloat16_head_passes_the_examples_check(example, client, tiny, family):
+    head = example["upload_head"](client, tiny(family, dtype="bfloat16"), [5, 6, 7])
+    assert head.has_bias or head.scale or head.soft_cap
+
+
+def test_a_head_that_would_give_other_logits_is_refused(example, client, tiny):
+    unknown_and_capped, scaled_input = tiny("vaultgemma"), tiny("llama")
     scaled_input.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0] * 0.9)
     for model, reason in [
-        (biased, "has a bias"),
-        (tiny("cohere", logit_scale=0.0625), "scales, caps"),
-        (tiny("gemma2", final_logit_softcapping=30.0), "scales, caps"),
+        (unknown_and_capped, "scales, caps.*vaultgemma"),
         (scaled_input, "first step's logits"),
     ]:
         with pytest.raises(example["UnsupportedModelError"], match=reason):

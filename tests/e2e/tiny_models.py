@@ -35,6 +35,7 @@ HEAD_SETTINGS = {"final_logit_softcapping": 2.5, "logit_scale": 0.3, "logits_sca
 # Every family is given all of HEAD_SETTINGS, so transformers alone decides which of them count.
 _TEXT = _SIZES | HEAD_SETTINGS
 _SETTINGS = {
+    "codegen": _GPT_SIZES | {"n_head": 4, "rotary_dim": 8},
     "deepseek_v3": _TEXT
     | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8},
     "gemma3": {"text_config": _TEXT, "vision_config": _VISION, "mm_tokens_per_image": 4},
@@ -77,12 +78,18 @@ def save(model, folder, *, sharded=False, leave_out=()):
     return folder
 
 
-def hidden_and_logits(folder, tokens=(5, 17, 250, 3, 99, 42)):
+def hidden_and_logits(folder, tokens=(5, 17, 250, 3, 99, 42), rounded=None):
     """Loads a folder with transformers and runs it in float32.
 
     Returns the last hidden states and the logits as NumPy arrays, with a row for each token.
+    `rounded` names a type that the head's two operands are first rounded to, as a server's are.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
+    if rounded:
+        head, dtype = model.get_output_embeddings(), getattr(torch, rounded)
+        # A new parameter, which leaves a tied embedding as it is.
+        head.weight = torch.nn.Parameter(head.weight.to(dtype).float())
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype).float())
     ids = torch.tensor([tokens])
     with torch.no_grad():
         return model.base_model(ids).last_hidden_state[0].numpy(), model(ids).logits[0].numpy()
