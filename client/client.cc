@@ -8,6 +8,7 @@
 #include "client/runtime/async_calls.h"
 #include "client/runtime/fork_guard.h"
 #include "client/transport/target.h"
+#include "client/weights/head_file.h"
 #include "client/weights/weights_source.h"
 #include "tensor/status_macros.h"
 
@@ -62,19 +63,17 @@ Pending<T> Start(client::AsyncCalls& calls, const CallOptions& options,
 absl::StatusOr<Weights> PutContent(ClientCore& core, absl::StatusOr<WeightsContent> content,
                                    const CallOptions& options) {
   WARPLINE_RETURN_IF_ERROR(content.status());
-  content->piece_bytes = core.options.piece_bytes;
-  TensorInfo info;
-  std::vector<size_t> fingerprints;
-  client::Lacking lacking;
-  WARPLINE_RETURN_IF_ERROR(Block(options, [&](CallContext& call) {
-    return core.RetryOnStream(call, lacking, [&](client::StreamPool::Lease& lease) -> absl::Status {
-      fingerprints.clear();
-      WARPLINE_ASSIGN_OR_RETURN(info, PutWeights(call, lease, *content, &fingerprints));
-      return absl::OkStatus();
-    });
-  }));
-  content->fingerprints = std::make_shared<std::vector<size_t>>(std::move(fingerprints));
-  return WeightsSource::Lasting(*std::move(content), std::move(info));
+  return Block(options,
+               [&](CallContext& call) { return client::Put(core, call, *std::move(content)); });
+}
+
+absl::StatusOr<Weights> TemporaryOf(const std::shared_ptr<ClientCore>& core,
+                                    absl::StatusOr<WeightsContent> content) {
+  WARPLINE_RETURN_IF_ERROR(content.status());
+  if (!content->put.name.empty()) {
+    return absl::InvalidArgumentError("name: a temporary cannot have one; use Put");
+  }
+  return WeightsSource::Temporary(*std::move(content), core);
 }
 
 }  // namespace
@@ -84,6 +83,25 @@ absl::Status internal::CheckNotForked() { return ForkGuard::Check(); }
 struct Client::Impl {
   explicit Impl(std::shared_ptr<ClientCore> shared)
       : core(std::move(shared)), async(core->options.max_async_calls) {}
+
+  template <typename Result, typename Args>
+  using Operation = absl::StatusOr<Result> (*)(const std::shared_ptr<ClientCore>&, CallContext&,
+                                               const Args&);
+
+  template <typename Result, typename Args>
+  absl::StatusOr<Result> Run(Operation<Result, Args> operation, const Args& args,
+                             const CallOptions& options) const {
+    return Block(options, [&](CallContext& call) { return operation(core, call, args); });
+  }
+
+  template <typename Result, typename Args>
+  Pending<Result> RunAsync(Operation<Result, Args> operation, Args args, const CallOptions& options,
+                           typename Pending<Result>::Callback done) {
+    return Start<Result>(async, options, std::move(done),
+                         [this, operation, args = std::move(args)](CallContext& call) {
+                           return operation(core, call, args);
+                         });
+  }
 
   const std::shared_ptr<ClientCore> core;  // Temporaries and holds share it.
   client::AsyncCalls async;
@@ -111,49 +129,68 @@ Client::~Client() = default;
 
 absl::StatusOr<SampleResult> Client::Sample(const SampleArgs& args,
                                             const CallOptions& options) const {
-  return Block(options, [&](CallContext& call) { return client::Sample(impl_->core, call, args); });
+  return impl_->Run(client::Sample, args, options);
+}
+
+absl::StatusOr<ScoreResult> Client::Score(const ScoreArgs& args, const CallOptions& options) const {
+  return impl_->Run(client::Score, args, options);
+}
+
+absl::StatusOr<TopResult> Client::Top(const TopArgs& args, const CallOptions& options) const {
+  return impl_->Run(client::Top, args, options);
 }
 
 absl::StatusOr<GemmResult> Client::Gemm(const GemmArgs& args, const CallOptions& options) const {
-  return Block(options, [&](CallContext& call) { return client::Gemm(impl_->core, call, args); });
+  return impl_->Run(client::Gemm, args, options);
 }
 
 Pending<SampleResult> Client::SampleAsync(SampleArgs args, const CallOptions& options,
                                           Pending<SampleResult>::Callback done) const {
-  return Start<SampleResult>(impl_->async, options, std::move(done),
-                             [impl = impl_.get(), args = std::move(args)](CallContext& call) {
-                               return client::Sample(impl->core, call, args);
-                             });
+  return impl_->RunAsync(client::Sample, std::move(args), options, std::move(done));
+}
+
+Pending<ScoreResult> Client::ScoreAsync(ScoreArgs args, const CallOptions& options,
+                                        Pending<ScoreResult>::Callback done) const {
+  return impl_->RunAsync(client::Score, std::move(args), options, std::move(done));
+}
+
+Pending<TopResult> Client::TopAsync(TopArgs args, const CallOptions& options,
+                                    Pending<TopResult>::Callback done) const {
+  return impl_->RunAsync(client::Top, std::move(args), options, std::move(done));
 }
 
 Pending<GemmResult> Client::GemmAsync(GemmArgs args, const CallOptions& options,
                                       Pending<GemmResult>::Callback done) const {
-  return Start<GemmResult>(impl_->async, options, std::move(done),
-                           [impl = impl_.get(), args = std::move(args)](CallContext& call) {
-                             return client::Gemm(impl->core, call, args);
-                           });
+  return impl_->RunAsync(client::Gemm, std::move(args), options, std::move(done));
 }
 
-absl::StatusOr<Weights> Client::Put(const MatrixView& matrix, DType f32_as,
+absl::StatusOr<Weights> Client::Put(const MatrixView& matrix, PutOptions put,
                                     const CallOptions& options) const {
-  return PutContent(*impl_->core, WeightsContent::From("put", matrix, f32_as), options);
+  return PutContent(*impl_->core, WeightsContent::From("put", matrix, std::move(put)), options);
 }
 
-absl::StatusOr<Weights> Client::Put(MatrixReader matrix, DType f32_as,
+absl::StatusOr<Weights> Client::Put(MatrixReader matrix, PutOptions put,
                                     const CallOptions& options) const {
-  return PutContent(*impl_->core, WeightsContent::From("put", std::move(matrix), f32_as), options);
+  return PutContent(*impl_->core, WeightsContent::From("put", std::move(matrix), std::move(put)),
+                    options);
 }
 
-absl::StatusOr<Weights> Client::Temporary(const MatrixView& matrix, DType f32_as) const {
-  WARPLINE_ASSIGN_OR_RETURN(WeightsContent content,
-                            WeightsContent::From("temporary", matrix, f32_as));
-  return WeightsSource::Temporary(std::move(content), impl_->core);
+absl::StatusOr<Weights> Client::PutFile(const std::string& path, PutOptions put,
+                                        const CallOptions& options) const {
+  WARPLINE_ASSIGN_OR_RETURN(client::HeadFile head, client::HeadFile::Open(path, std::move(put)));
+  const DType dtype = IsHalf(head.matrix->dtype()) ? head.matrix->dtype() : head.put.f32_as;
+  WARPLINE_RETURN_IF_ERROR(client::CheckRoundsTo(dtype));
+  WARPLINE_RETURN_IF_ERROR(head.matrix->CheckSurvivesRounding(dtype));
+  return Put(client::ReaderOf(head.matrix, dtype), std::move(head.put), options);
 }
 
-absl::StatusOr<Weights> Client::Temporary(MatrixReader matrix, DType f32_as) const {
-  WARPLINE_ASSIGN_OR_RETURN(WeightsContent content,
-                            WeightsContent::From("temporary", std::move(matrix), f32_as));
-  return WeightsSource::Temporary(std::move(content), impl_->core);
+absl::StatusOr<Weights> Client::Temporary(const MatrixView& matrix, PutOptions put) const {
+  return TemporaryOf(impl_->core, WeightsContent::From("temporary", matrix, std::move(put)));
+}
+
+absl::StatusOr<Weights> Client::Temporary(MatrixReader matrix, PutOptions put) const {
+  return TemporaryOf(impl_->core,
+                     WeightsContent::From("temporary", std::move(matrix), std::move(put)));
 }
 
 absl::StatusOr<Weights> Client::Hold(const std::string& id_or_name,
@@ -167,8 +204,9 @@ absl::StatusOr<std::vector<TensorInfo>> Client::List(const CallOptions& options)
   return Block(options, [&](CallContext& call) { return client::List(*impl_->core, call); });
 }
 
-absl::Status Client::Delete(const std::string& id, const CallOptions& options) const {
-  return Block(options, [&](CallContext& call) { return client::Delete(*impl_->core, call, id); });
+absl::Status Client::Delete(const std::string& id_or_name, const CallOptions& options) const {
+  return Block(options,
+               [&](CallContext& call) { return client::Delete(*impl_->core, call, id_or_name); });
 }
 
 absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {

@@ -11,7 +11,7 @@ foreach(program warpline warpline-server)
   endif()
 endforeach()
 
-foreach(library client codec grpc_bridge proto tensor)
+foreach(library checkpoint client codec grpc_bridge proto tensor tensor_file)
   set_target_properties(warpline_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS warpline_${library} EXPORT warpline COMPONENT development
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

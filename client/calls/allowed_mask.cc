@@ -32,27 +32,29 @@ absl::Status NarrowWords(const char* wide, int64_t count, char* out) {
 
 }  // namespace
 
-AllowedMask::AllowedMask(const SampleArgs& args)
-    : args_(args),
-      matrix_(args.allowed_tokens ? args.allowed_tokens : args.allowed_bitmask),
-      field_(args.allowed_tokens ? "allowed_tokens" : "allowed_bitmask") {
-  if (matrix_) words_ = args.allowed_tokens ? WordsFor(matrix_->columns, 32) : matrix_->columns;
+AllowedMask::AllowedMask(const std::optional<MatrixView>& bools,
+                         const std::optional<MatrixView>& bitmask, bool has_ids)
+    : is_bools_(bools.has_value()),
+      has_other_form_(has_ids || (bools && bitmask)),
+      matrix_(bools ? bools : bitmask),
+      field_(bools ? "allowed_tokens" : "allowed_bitmask") {
+  if (matrix_) words_ = is_bools_ ? WordsFor(matrix_->columns, 32) : matrix_->columns;
 }
 
-absl::Status AllowedMask::CheckForm() const {
+absl::Status AllowedMask::CheckForm(const char* operation) const {
   if (!matrix_) return absl::OkStatus();
-  if (!args_.allowed_ids.empty() || (args_.allowed_tokens && args_.allowed_bitmask)) {
-    return absl::InvalidArgumentError(
-        "sample: set at most one of allowed_tokens, allowed_ids and allowed_bitmask");
+  if (has_other_form_) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        operation, ": set at most one of allowed_tokens, allowed_ids and allowed_bitmask"));
   }
   const char* type = DTypeName(matrix_->dtype);
-  if (args_.allowed_tokens && matrix_->dtype != DType::kBool) {
+  if (is_bools_ && matrix_->dtype != DType::kBool) {
     return absl::InvalidArgumentError(
         absl::StrCat("allowed_tokens: holds ", type,
                      "; expected a bool for each token. Pass token ids as allowed_ids, and packed "
                      "bits as allowed_bitmask"));
   }
-  if (args_.allowed_bitmask && !IsInteger(matrix_->dtype)) {
+  if (!is_bools_ && !IsInteger(matrix_->dtype)) {
     return absl::InvalidArgumentError(
         absl::StrCat("allowed_bitmask: holds ", type,
                      "; expected 32- or 64-bit words. Pass bools as allowed_tokens"));
@@ -63,7 +65,7 @@ absl::Status AllowedMask::CheckForm() const {
 absl::Status AllowedMask::SetVocabulary(int64_t vocabulary) {
   if (!matrix_) return absl::OkStatus();
   words_ = WordsFor(vocabulary, 32);
-  const int64_t bits = args_.allowed_tokens ? 1 : 8 * ElementBytes(matrix_->dtype);
+  const int64_t bits = is_bools_ ? 1 : 8 * ElementBytes(matrix_->dtype);
   const int64_t expected = WordsFor(vocabulary, bits);
   const int64_t columns = matrix_->columns;
   if (columns == expected || (bits == 64 && columns == words_)) return absl::OkStatus();
@@ -78,10 +80,9 @@ absl::Status AllowedMask::SetVocabulary(int64_t vocabulary) {
   return absl::InvalidArgumentError(message);
 }
 
-absl::Status AllowedMask::Attach(CallContext& call, RowRange rows, Request& request) const {
-  if (!matrix_) return absl::OkStatus();
+absl::Status AllowedMask::Attach(CallContext& call, RowRange rows, Request& request,
+                                 v1::Tensor& tensor) const {
   if (matrix_->rows <= 1) rows = {0, matrix_->rows};
-  v1::Tensor& tensor = *request.message.mutable_sample()->mutable_allowed_tokens();
   if (matrix_->dtype == DType::kI32) {
     request.Attach(call, *matrix_, rows, tensor);
     return absl::OkStatus();

@@ -15,10 +15,12 @@ namespace warpline::client {
 // to `args`.
 class AllowedMask {
  public:
-  explicit AllowedMask(const SampleArgs& args);
+  template <typename Args>
+  explicit AllowedMask(const Args& args)
+      : AllowedMask(args.allowed_tokens, args.allowed_bitmask, !args.allowed_ids.empty()) {}
 
   // Checks the types, and that at most one form of the allowed set is given.
-  absl::Status CheckForm() const;
+  absl::Status CheckForm(const char* operation) const;
 
   // Checks the width. The server does that for a call that does not know its vocabulary.
   absl::Status SetVocabulary(int64_t vocabulary);
@@ -29,11 +31,17 @@ class AllowedMask {
   // What a row's own mask adds to it on the wire.
   int64_t row_bytes() const { return matrix_ && matrix_->rows > 1 ? 4 * words_ : 0; }
 
-  // Adds the mask for `rows`, if there is one, to a request to sample.
-  absl::Status Attach(CallContext& call, RowRange rows, Request& request) const;
+  bool given() const { return matrix_.has_value(); }
+
+  // Fills `tensor`, a part of `request`, with the mask for `rows`. Only if a mask was given.
+  absl::Status Attach(CallContext& call, RowRange rows, Request& request, v1::Tensor& tensor) const;
 
  private:
-  const SampleArgs& args_;
+  AllowedMask(const std::optional<MatrixView>& bools, const std::optional<MatrixView>& bitmask,
+              bool has_ids);
+
+  const bool is_bools_;
+  const bool has_other_form_;
   const std::optional<MatrixView>& matrix_;
   const char* const field_;
   int64_t words_ = 0;  // In a row on the wire.

@@ -32,7 +32,7 @@ absl::Status CheckArguments(const GemmArgs& args) {
 absl::Status CheckShapes(const GemmArgs& args, const Weights& weights) {
   const MutableMatrixView& c = args.c;
   int64_t n = c.columns;
-  if (args.b || WeightsSource::Of(weights) != nullptr) {
+  if (args.b || WeightsSource::HasShape(weights)) {
     n = args.b ? args.b->rows : weights.info().rows;
     const int64_t k = args.b ? args.b->columns : weights.info().columns;
     if (k != args.a.columns) {
@@ -74,9 +74,10 @@ Pieces Cut(const ClientCore& core, const GemmArgs& args) {
 absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const GemmArgs& args,
                                     const Weights& weights) {
   WARPLINE_RETURN_IF_ERROR(CheckShapes(args, weights));
-  const auto run = [&](StreamPool::Lease& lease, RowRange rows,
-                       const std::string& weights_id) -> absl::StatusOr<PieceReply> {
+  const auto run = [&](StreamPool::Lease& lease, const Piece& piece) -> absl::StatusOr<PieceReply> {
+    const auto& [rows, weights_id, priority] = piece;
     Request request;
+    request.message.set_priority(priority);
     v1::GemmRequest& gemm = *request.message.mutable_gemm();
     request.Attach(call, args.a, rows, *gemm.mutable_a());
     if (weights_id.empty()) {
@@ -104,7 +105,8 @@ absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallCon
   absl::StatusOr<GemmResult> result;
   if (args.b && (several || args.b->rows * RowBytes(*args.b) > core->options.piece_bytes)) {
     const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
-    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content, WeightsContent::From("b", *args.b, f32_as));
+    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content,
+                              WeightsContent::From("b", *args.b, {.f32_as = f32_as}));
     const Weights temporary = WeightsSource::Temporary(std::move(content), core);
     result = Multiply(*core, call, args, temporary);
     WeightsSource::Of(temporary)->Release(call);

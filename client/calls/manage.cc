@@ -18,10 +18,10 @@ namespace {
 // many more requests are made before the count is trusted.
 constexpr size_t kSpareQuestions = 8;
 
-// A target that is written for several replicas also waits for them to connect.
+// How long to wait for addresses that are still connecting. A paused replica never finishes that.
 absl::Duration TimeToConnect(const std::string& target) {
   const bool several = target.starts_with("dns:") || target.find(',') != std::string::npos;
-  return absl::Milliseconds(several ? 250 : 0);
+  return absl::Seconds(several ? 1 : 0);
 }
 
 class Replicas {
@@ -42,16 +42,17 @@ class Replicas {
     return AskNext<v1::GetServerInfoResponse>("GetServerInfo", v1::GetServerInfoRequest());
   }
 
-  absl::StatusOr<size_t> Count(absl::Duration time_to_connect) {
+  absl::StatusOr<std::set<std::string>> Find(absl::Duration time_to_connect) {
     const absl::Time connected = absl::Now() + time_to_connect;
     std::set<std::string> seen;
     for (size_t repeats = 0; repeats <= kSpareQuestions + seen.size(); ++repeats) {
       WARPLINE_ASSIGN_OR_RETURN(const auto info, DescribeNext());
-      const bool early = absl::Now() < connected;
-      if (seen.insert(info.replica()).second || early) repeats = 0;
-      if (early) call_.Sleep(absl::Milliseconds(10));
+      const bool is_new = seen.insert(info.replica()).second;
+      const bool early = std::ssize(seen) < channel_->sockets->Count() && absl::Now() < connected;
+      if (is_new || early) repeats = 0;
+      if (early && !is_new) call_.Sleep(absl::Milliseconds(10));
     }
-    return seen.size();
+    return seen;
   }
 
  private:
@@ -64,14 +65,30 @@ absl::Status ForEachReplica(const ClientCore& core, CallContext& call,
                             absl::FunctionRef<absl::Status(Replicas&)> ask) {
   return core.Retry(call, [&]() -> absl::Status {
     Replicas replicas(core, call);
-    WARPLINE_ASSIGN_OR_RETURN(const size_t count,
-                              replicas.Count(TimeToConnect(core.options.target)));
-    for (size_t i = 0; i < count; ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
+    WARPLINE_ASSIGN_OR_RETURN(const auto found, replicas.Find(TimeToConnect(core.options.target)));
+    for (size_t i = 0; i < found.size(); ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
     return absl::OkStatus();
   });
 }
 
+// Adds what another replica says of the same weights.
+void Merge(const TensorInfo& other, TensorInfo& into) {
+  for (const std::string& name : other.names) {
+    if (std::ranges::count(into.names, name) == 0) into.names.push_back(name);
+  }
+  std::ranges::sort(into.names);
+  into.preloaded |= other.preloaded;
+  into.age_seconds = std::max(into.age_seconds, other.age_seconds);
+  if (other.idle_seconds && (!into.idle_seconds || other.idle_seconds < into.idle_seconds)) {
+    into.idle_seconds = other.idle_seconds;
+  }
+}
+
 }  // namespace
+
+absl::StatusOr<std::set<std::string>> FindReplicas(const ClientCore& core, CallContext& call) {
+  return Replicas(core, call).Find(TimeToConnect(core.options.target));
+}
 
 absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call) {
   v1::GetServerInfoResponse response;
@@ -100,11 +117,8 @@ absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext
     WARPLINE_ASSIGN_OR_RETURN(const auto response, replicas.AskNext<v1::ListTensorsResponse>(
                                                        "ListTensors", v1::ListTensorsRequest()));
     for (const v1::TensorInfo& info : response.tensors()) {
-      std::vector<std::string>& names =
-          by_id.try_emplace(info.id(), FromProto(info)).first->second.names;
-      for (const std::string& name : info.names()) {
-        if (std::ranges::count(names, name) == 0) names.push_back(name);
-      }
+      const TensorInfo here = FromProto(info);
+      Merge(here, by_id.try_emplace(here.id, here).first->second);
     }
     return absl::OkStatus();
   }));
@@ -114,9 +128,9 @@ absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext
   return tensors;
 }
 
-absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id) {
+absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id_or_name) {
   v1::DeleteTensorRequest request;
-  request.set_id(id);
+  request.set_id(id_or_name);
   bool deleted = false;
   absl::Status not_found;
   WARPLINE_RETURN_IF_ERROR(ForEachReplica(core, call, [&](Replicas& replicas) {

@@ -3,24 +3,35 @@
 #define WARPLINE_CLIENT_CALLS_OPERATIONS_H_
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/runtime/call_context.h"
 #include "client/transport/client_core.h"
+#include "client/weights/upload.h"
 #include "warpline/types.h"
 
 namespace warpline::client {
 
 absl::StatusOr<SampleResult> Sample(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                     const SampleArgs& args);
+absl::StatusOr<ScoreResult> Score(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                                  const ScoreArgs& args);
+absl::StatusOr<TopResult> Top(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                              const TopArgs& args);
 absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args);
 
+absl::StatusOr<Weights> Put(ClientCore& core, CallContext& call, WeightsContent content);
+
 absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call);
 absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext& call);
-absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id);
+absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id_or_name);
+
+// The ServerInfo::replica of each replica that answers now. It is one attempt, with no retry.
+absl::StatusOr<std::set<std::string>> FindReplicas(const ClientCore& core, CallContext& call);
 
 }  // namespace warpline::client
 

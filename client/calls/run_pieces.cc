@@ -25,11 +25,25 @@ void Add(const v1::Timing& piece, double round_trip_us, Timing& sum) {
   ++sum.pieces;
 }
 
+absl::Status RunHeld(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                     const Weights& weights, WholeCall run) {
+  for (int start = 0; start < kMaxStarts; ++start) {
+    WARPLINE_ASSIGN_OR_RETURN(const Weights held, WeightsSource::Hold(core, call, weights.id()));
+    absl::Status status = run(held);
+    WeightsSource::Of(held)->Release(call);
+    if (!absl::IsNotFound(status)) return status;
+  }
+  return absl::UnavailableError(absl::StrCat("weights: the replicas that held ", weights.id(),
+                                             " were lost ", kMaxStarts, " times during the call"));
+}
+
 }  // namespace
 
 absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
                                        const Weights& weights, PieceBody body) {
   WeightsSource* source = WeightsSource::Of(weights);
+  const v1::Priority priority =
+      pieces.several() ? v1::PRIORITY_BACKGROUND : v1::PRIORITY_INTERACTIVE;
   Lacking lacking;
   std::mutex mutex;
   PiecesResult result;
@@ -37,7 +51,7 @@ absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Piec
     return core.RetryOnStream(call, lacking, [&](StreamPool::Lease& lease) {
       const auto timed = [&](const std::string& weights_id) -> absl::Status {
         const auto start = std::chrono::steady_clock::now();
-        WARPLINE_ASSIGN_OR_RETURN(PieceReply reply, body(lease, rows, weights_id));
+        WARPLINE_ASSIGN_OR_RETURN(PieceReply reply, body(lease, {rows, weights_id, priority}));
         const std::chrono::duration<double, std::micro> round_trip =
             std::chrono::steady_clock::now() - start;
         const std::lock_guard lock(mutex);
@@ -56,17 +70,15 @@ absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Piec
 }
 
 absl::Status WithOneVersion(const std::shared_ptr<ClientCore>& core, CallContext& call,
-                            const Weights& weights, bool hold,
-                            absl::FunctionRef<absl::Status(const Weights&)> run) {
-  if (!hold || WeightsSource::Of(weights) != nullptr || weights.id().empty()) return run(weights);
-  for (int start = 0; start < kMaxStarts; ++start) {
-    WARPLINE_ASSIGN_OR_RETURN(const Weights held, WeightsSource::Hold(core, call, weights.id()));
-    absl::Status status = run(held);
-    WeightsSource::Of(held)->Release(call);
-    if (!absl::IsNotFound(status)) return status;
-  }
-  return absl::UnavailableError(absl::StrCat("weights: the replicas that held ", weights.id(),
-                                             " were lost ", kMaxStarts, " times during the call"));
+                            const Weights& weights, bool hold, WholeCall run) {
+  if (WeightsSource::Of(weights) != nullptr || weights.id().empty()) return run(weights);
+  absl::Status status = hold ? RunHeld(core, call, weights, run) : run(weights);
+  if (!absl::IsNotFound(status) || weights.info().names.empty()) return status;
+  return absl::NotFoundError(absl::StrCat(
+      "weights: no replica has ", weights.id(), " any more. It was put as '",
+      weights.info().names.front(),
+      "', and since then the name has moved on or been deleted, or the replicas have restarted. "
+      "Use the name for its latest version, or Hold to keep one"));
 }
 
 }  // namespace warpline::client

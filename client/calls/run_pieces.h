@@ -19,10 +19,17 @@ struct PieceReply {
   std::string weights;
 };
 
-// Sends some rows on a stream, with the id that the weights have there, and takes their replies. It
-// may run again for the same rows, and on several threads for different ones.
-using PieceBody = absl::FunctionRef<absl::StatusOr<PieceReply>(
-    StreamPool::Lease& lease, RowRange rows, const std::string& weights_id)>;
+// One attempt at some of a call's rows.
+struct Piece {
+  RowRange rows;
+  const std::string& weights_id;  // As the weights are known on the replica that it goes to.
+  v1::Priority priority;
+};
+
+// Sends a piece on a stream, and takes its replies. It may run again for the same rows, and on
+// several threads for different ones.
+using PieceBody =
+    absl::FunctionRef<absl::StatusOr<PieceReply>(StreamPool::Lease& lease, const Piece& piece)>;
 
 struct PiecesResult {
   Timing timing;
@@ -33,11 +40,12 @@ struct PiecesResult {
 absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
                                        const Weights& weights, PieceBody body);
 
+using WholeCall = absl::FunctionRef<absl::Status(const Weights&)>;
+
 // Runs a whole call. With `hold`, weights that are only an id or a name are held for it, and `run`
 // gets the held handle. If every replica with that version is lost, it starts again from the name.
 absl::Status WithOneVersion(const std::shared_ptr<ClientCore>& core, CallContext& call,
-                            const Weights& weights, bool hold,
-                            absl::FunctionRef<absl::Status(const Weights&)> run);
+                            const Weights& weights, bool hold, WholeCall run);
 
 }  // namespace warpline::client
 

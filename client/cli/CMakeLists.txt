@@ -1,14 +1,17 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
+warpline_library(token_text SOURCES token_text.cc PUBLIC warpline_tensor)
+
 warpline_library(commands
-  SOURCES bench.cc console.cc gemm.cc load.cc matrix_file.cc output_file.cc reference.cc row_options.cc
-          remote.cc sample.cc store.cc synthetic.cc verify.cc watchdog.cc
-  PUBLIC warpline_client warpline_tensor_file
+  SOURCES bench.cc console.cc gemm.cc given_tokens.cc lines.cc load.cc matrix_file.cc output_file.cc
+          reference.cc remote.cc row_options.cc rows.cc store.cc synthetic.cc verify.cc watchdog.cc
+  PUBLIC warpline_checkpoint warpline_client warpline_token_text
   PRIVATE absl::str_format nlohmann_json::nlohmann_json Threads::Threads)
 # One unit takes half the time to compile.
 set_target_properties(warpline_commands PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-warpline_program(warpline SOURCES main.cc LINK warpline_commands absl::synchronization CLI11::CLI11)
+warpline_program(warpline SOURCES flags.cc main.cc LINK warpline_commands absl::synchronization CLI11::CLI11)
 # This only parses flags, and optimising CLI11 is slow.
 target_compile_options(warpline PRIVATE -O0)
+set_target_properties(warpline PROPERTIES UNITY_BUILD ON)

@@ -21,7 +21,7 @@ using Json = nlohmann::ordered_json;
 
 // What all the callers send.
 struct Workload {
-  bool samples;
+  bool by_row;  // It answers for each row, and is no GEMM.
   Matrix input;
   int64_t outputs;  // V or N.
   Weights weights;
@@ -30,25 +30,29 @@ struct Workload {
 
 absl::StatusOr<Workload> PrepareWorkload(const Remote& remote, const BenchFlags& flags) {
   constexpr int64_t kMaxCallBytes = int64_t{16} << 30;
-  const bool samples = flags.job == "probs" || flags.job == "hidden";
-  TensorInfo b = {.rows = samples ? flags.vocabulary : flags.n, .columns = flags.k};
+  const bool by_row = !flags.job.starts_with("gemm");
+  if (flags.job == "top" && (flags.top_k < 1 || flags.top_k > 1024)) {
+    return absl::InvalidArgumentError("--job top lists --top-k ids, which must be 1 to 1024");
+  }
+  TensorInfo b = {.rows = by_row ? flags.vocabulary : flags.n, .columns = flags.k};
   Weights held;
   if (!flags.weights.empty()) {
-    if (flags.job != "hidden" && flags.job != "gemm") {
-      return absl::InvalidArgumentError("--weights goes with --job hidden or --job gemm");
+    if (flags.job == "probs" || flags.job == "gemm-inline") {
+      return absl::InvalidArgumentError("--weights goes with --job hidden, score, top or gemm");
     }
     WARPLINE_ASSIGN_OR_RETURN(held, remote.Hold(flags.weights));
     b = held.info();
   }
   const int64_t held_rows = flags.rows + (flags.job == "gemm-inline" ? b.rows : 0);
-  if (held_rows * (flags.job == "hidden" ? b.columns : b.rows + b.columns) * 2 > kMaxCallBytes) {
+  if (held_rows * (by_row && flags.job != "probs" ? b.columns : b.rows + b.columns) * 2 >
+      kMaxCallBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("one call would move more than ", BytesText(kMaxCallBytes), "; lower --rows"));
   }
   if (flags.job == "probs")
-    return Workload{samples, RandomProbabilities(flags.rows, b.rows), b.rows};
+    return Workload{by_row, RandomProbabilities(flags.rows, b.rows), b.rows};
 
-  Workload job = {samples, RandomActivations(b.dtype, flags.rows, b.columns), b.rows, held};
+  Workload job = {by_row, RandomActivations(b.dtype, flags.rows, b.columns), b.rows, held};
   const MatrixReader random = RandomWeights(b.rows, b.columns);
   if (flags.job == "gemm-inline") {
     WARPLINE_ASSIGN_OR_RETURN(job.one_off, Matrix::Read(random, 0, b.rows));
@@ -67,7 +71,19 @@ absl::StatusOr<Timing> TimingOf(const absl::StatusOr<Result>& result) {
 
 Caller MakeCaller(const Client& client, const CallOptions& options, const BenchFlags& flags,
                   const Workload& job) {
-  if (job.samples) {
+  if (flags.job == "score") {
+    ScoreArgs args = {.hidden = job.input.view(), .weights = job.weights};
+    for (int64_t row = 0; row < flags.rows; ++row) args.tokens.push_back(row % job.outputs);
+    return [&client, options, args](int64_t /*index*/) {
+      return TimingOf(client.Score(args, options));
+    };
+  }
+  if (flags.job == "top") {
+    const TopArgs args = {job.input.view(), job.weights, static_cast<int32_t>(flags.top_k)};
+    return
+        [&client, options, args](int64_t /*index*/) { return TimingOf(client.Top(args, options)); };
+  }
+  if (job.by_row) {
     SampleArgs args = {.weights = job.weights, .top_k = {flags.top_k}, .seed = 1, .step = {0}};
     (flags.job == "probs" ? args.probs : args.hidden) = job.input.view();
     return [&client, options, args](int64_t index) mutable {
@@ -85,8 +101,9 @@ Caller MakeCaller(const Client& client, const CallOptions& options, const BenchF
 
 Json Summarize(const BenchFlags& flags, const Workload& job, const LoadResult& load) {
   const double calls = load.latencies_us.size();
+  const int64_t entries = flags.job == "top" ? flags.top_k : 1;
   const int64_t call_bytes = job.input.bytes() + (job.one_off ? job.one_off->bytes() : 0) +
-                             flags.rows * (job.samples ? 8 : 2 * job.outputs);
+                             flags.rows * (job.by_row ? 8 * entries : 2 * job.outputs);
   const double total_us = std::reduce(load.latencies_us.begin(), load.latencies_us.end());
   return {{"job", flags.job},
           {"rows", flags.rows},
@@ -128,7 +145,7 @@ void PrintTable(const Workload& job, const Json& report) {
   };
   const MatrixView input = job.input.view();
   absl::PrintF("job         %s, %s in, %s = %d, on %s\n", text("job"),
-               ShapeText({input.rows, input.columns}), job.samples ? "V" : "N", job.outputs,
+               ShapeText({input.rows, input.columns}), job.by_row ? "V" : "N", job.outputs,
                text("backend"));
   absl::PrintF("load        %s, callers: %.0f\n",
                number("rate") > 0 ? absl::StrFormat("%g calls/s, sent %s late on average",

@@ -13,7 +13,11 @@
 namespace warpline::cli {
 
 struct PutFlags {
-  std::string file;
+  std::string path;
+  std::string name;
+  std::string bias;
+  std::optional<float> scale;
+  std::optional<float> soft_cap;
   std::optional<DType> dtype;
 };
 
@@ -29,7 +33,8 @@ struct GemmFlags {
 // A value or the name of a file, if the flag was given.
 using ValueOrFile = std::optional<std::string>;
 
-struct SampleFlags {
+// For sample, score and top. Each command accepts only those that it uses.
+struct RowFlags {
   // These four are empty if they were not given.
   std::string probs;
   std::string logits;
@@ -54,6 +59,11 @@ struct SampleFlags {
   uint64_t first_row = 0;
   bool skip_bad_rows = false;
   std::optional<int32_t> logprobs;
+  std::optional<LogprobsMode> logprobs_mode;
+  std::optional<int32_t> kept;
+
+  std::string tokens;  // For score.
+  int32_t n = 10;      // For top.
 };
 
 struct BenchFlags {
@@ -74,10 +84,12 @@ struct BenchFlags {
 
 absl::Status Info(const RemoteOptions& options);
 absl::Status List(const RemoteOptions& options);
-absl::Status Delete(const RemoteOptions& options, const std::string& id);
+absl::Status Delete(const RemoteOptions& options, const std::string& id_or_name);
 absl::Status Put(const RemoteOptions& options, const PutFlags& flags);
 absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags);
-absl::Status Sample(const RemoteOptions& options, const SampleFlags& flags);
+absl::Status Sample(const RemoteOptions& options, const RowFlags& flags);
+absl::Status Score(const RemoteOptions& options, const RowFlags& flags);
+absl::Status Top(const RemoteOptions& options, const RowFlags& flags);
 absl::Status Verify(const RemoteOptions& options);
 absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags);
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <utility>
 
@@ -37,15 +38,22 @@ std::string MicrosText(double micros) {
   return absl::StrFormat("%.2f s", micros / 1e6);
 }
 
+std::string SecondsText(double seconds) {
+  for (const auto& [length, unit] : {std::pair(86400, 'd'), {3600, 'h'}, {60, 'm'}}) {
+    if (seconds >= 2 * length) return absl::StrFormat("%.0f%c", std::floor(seconds / length), unit);
+  }
+  return absl::StrFormat("%.0fs", std::floor(seconds));
+}
+
 Progress::Progress(std::string label, int64_t rows, int64_t row_bytes)
     : label_(std::move(label)), rows_(rows), row_bytes_(row_bytes), start_(absl::Now()) {}
 
 Progress::~Progress() { std::fputs(EraseLine(), stderr); }
 
-void Progress::Advance(int64_t rows) {
+void Progress::Reach(int64_t rows) {
   constexpr int kWidth = 24;
   const std::scoped_lock lock(mutex_);
-  done_ = std::min(done_ + rows, rows_);  // A retry reads its rows again.
+  done_ = std::max(done_, rows);
   const absl::Time now = absl::Now();
   if (done_ == 0 || now - drawn_ < absl::Milliseconds(100) || !OnTerminal()) return;
   drawn_ = now;

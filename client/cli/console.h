@@ -19,13 +19,17 @@ std::string BytesText(double bytes);
 // "85.2 us", "1.25 ms".
 std::string MicrosText(double micros);
 
+// "45s", "12m", "3h", "20d": the whole number of the largest unit that gives at least 2.
+std::string SecondsText(double seconds);
+
 // A bar that shows only on a terminal, and is erased on destruction. Thread-safe.
 class Progress {
  public:
   Progress(std::string label, int64_t rows, int64_t row_bytes);
   ~Progress();
 
-  void Advance(int64_t rows);
+  // Says that this many rows are done. The bar never goes back.
+  void Reach(int64_t rows);
 
  private:
   const std::string label_;

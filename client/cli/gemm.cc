@@ -8,6 +8,7 @@
 #include "client/cli/matrix_file.h"
 #include "client/cli/output_file.h"
 #include "client/cli/slabs.h"
+#include "client/weights/head_file.h"
 #include "tensor/file/convert.h"
 #include "tensor/file/layout.h"
 #include "tensor/shape.h"
@@ -108,13 +109,17 @@ absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
                                    {"--tls-cert", tls.cert},
                                    {"--tls-key", tls.key}};
   std::shared_ptr<const TensorFile> b_file;
+  PutOptions steps;  // A checkpoint's head may have a bias, a scale and a soft cap.
   DType b_dtype = DType::kF16;
   if (!flags.b.empty()) {
-    WARPLINE_ASSIGN_OR_RETURN(b_file, OpenFloats(flags.b));
+    WARPLINE_ASSIGN_OR_RETURN(client::HeadFile head, client::HeadFile::Open(flags.b, {}));
+    b_file = head.matrix;
+    steps = std::move(head.put);
     const TensorInfo b = AsRequested(*b_file, flags);
     WARPLINE_ASSIGN_OR_RETURN(b_dtype, CheckProduct({"a", a, "b", b}));
     NoteIfSwapped(a, b);
     inputs.push_back({"--b", b_file->path()});
+    inputs.push_back({"--b", head.bias_path});
   }
   WARPLINE_ASSIGN_OR_RETURN(const Destination destination, Destination::Resolve(flags.out, inputs));
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
@@ -127,7 +132,8 @@ absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
   }
   WARPLINE_ASSIGN_OR_RETURN(MatrixReader reader,
                             ReadAs(remote, b_file, b_dtype, MustSurvive::kTheMatrix));
-  WARPLINE_ASSIGN_OR_RETURN(const Weights b, remote.client.Temporary(std::move(reader)));
+  WARPLINE_ASSIGN_OR_RETURN(const Weights b,
+                            remote.client.Temporary(std::move(reader), std::move(steps)));
   bool exposed = false;
   return WriteProduct(remote, {flags, out, a_file, b_dtype, b}, exposed);
 }

@@ -5,22 +5,16 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/console.h"
+#include "client/weights/head_file.h"
+#include "tensor/file/checkpoint.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::cli {
 
 absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec) {
-  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, TensorFile::Open(spec));
-  if (!file->is_float()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(spec, ": holds ", IsInteger(file->dtype()) ? "integers" : "a mask", " (",
-                     DTypeName(file->dtype()), "); expected f16, bf16, f32 or f64"));
-  }
-  if (file->shape().empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(spec, ": holds a scalar, of shape []; expected [rows, columns] or one row"));
-  }
+  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, OpenTensor(spec));
+  WARPLINE_RETURN_IF_ERROR(client::CheckFloats(*file));
   return file;
 }
 
@@ -43,12 +37,13 @@ absl::StatusOr<MatrixReader> ReadAs(const Remote& remote,
   if (must_survive == MustSurvive::kTheMatrix) {
     WARPLINE_RETURN_IF_ERROR(file->CheckSurvivesRounding(dtype));
   }
-  MatrixReader reader = {.dtype = dtype, .rows = file->rows(), .columns = file->columns()};
-  reader.read = [=](int64_t first, int64_t count, void* out) {
-    WARPLINE_RETURN_IF_ERROR(file->ReadRows(first, count, dtype, out));
-    if (must_survive != MustSurvive::kEachRow) return absl::OkStatus();
-    return file->CheckRowsSurvivedRounding(first, count, dtype, out);
-  };
+  MatrixReader reader = client::ReaderOf(file, dtype);
+  if (must_survive == MustSurvive::kEachRow) {
+    reader.read = [=, read = reader.read](int64_t first, int64_t count, void* out) {
+      WARPLINE_RETURN_IF_ERROR(read(first, count, out));
+      return file->CheckRowsSurvivedRounding(first, count, dtype, out);
+    };
+  }
   return reader;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <tuple>
 
 #include "absl/strings/str_format.h"
 #include "absl/types/span.h"
@@ -11,6 +12,9 @@
 
 namespace warpline::cli {
 namespace {
+
+// For a logit or a log-probability. The server's f32 sums come far closer.
+constexpr double kLogitTolerance = 1e-3;
 
 // The ids of the k largest values, largest first, and equal values by lower id.
 std::vector<int64_t> TopTokens(absl::Span<const float> row, int64_t k) {
@@ -64,6 +68,67 @@ absl::StatusOr<std::string> CheckDraws(const MatrixView& probs, const std::vecto
                                                z < 0 ? "likely" : "unlikely", z));
   }
   return absl::StrFormat("%d draws in the top k", count);
+}
+
+Logits ComputeLogits(const MatrixView& hidden, const MatrixView& weights) {
+  const std::vector<float> head = Rows(weights, 0, weights.rows);
+  Logits logits(hidden.rows);
+  for (int64_t r = 0; r < hidden.rows; ++r) {
+    const std::vector<float> input = Rows(hidden, r, 1);
+    for (int64_t id = 0; id < weights.rows; ++id) {
+      logits[r].push_back(Dot(input, &head[id * weights.columns]));
+    }
+  }
+  return logits;
+}
+
+absl::StatusOr<std::string> CheckScores(const Logits& logits, const std::vector<int64_t>& tokens,
+                                        const ScoreResult& result) {
+  double worst = 0;
+  for (size_t r = 0; r < logits.size(); ++r) {
+    const double largest = std::ranges::max(logits[r]);
+    double mass = 0;
+    for (const double logit : logits[r]) mass += std::exp(logit - largest);
+    const double log_sum = largest + std::log(mass);
+    double entropy = 0;
+    for (const double logit : logits[r]) entropy += std::exp(logit - log_sum) * (log_sum - logit);
+
+    for (const auto& [what, got, expected] :
+         {std::tuple("log-probability", result.logprobs[r], logits[r][tokens[r]] - log_sum),
+          std::tuple("entropy", result.entropy[r], entropy)}) {
+      const double error = std::abs(got - expected);
+      if (std::isnan(error) || error > kLogitTolerance) {
+        return absl::DataLossError(
+            absl::StrFormat("row %d: the %s is %g; expected %g", r, what, got, expected));
+      }
+      worst = std::max(worst, error);
+    }
+  }
+  return absl::StrFormat("largest error %.1e", worst);
+}
+
+absl::StatusOr<std::string> CheckTop(const Logits& logits, int32_t n, const TopResult& result) {
+  for (size_t r = 0; r < logits.size(); ++r) {
+    std::vector<double> left = logits[r];
+    double previous = INFINITY;
+    for (int32_t place = 0; place < n; ++place) {
+      const int32_t id = result.ids[r * n + place];
+      const double score = result.scores[r * n + place];
+      const bool is_right = id >= 0 && id < std::ssize(left) && score <= previous &&
+                            std::abs(score - left[id]) <= kLogitTolerance;
+      if (!is_right) {
+        return absl::DataLossError(absl::StrFormat(
+            "row %d: %d=%g is a wrong score, a repeat or out of order", r, id, score));
+      }
+      left[id] = -INFINITY;
+      previous = score;
+    }
+    if (const auto best = std::ranges::max_element(left); *best > previous + kLogitTolerance) {
+      return absl::DataLossError(
+          absl::StrFormat("row %d: %d=%g is missing", r, best - left.begin(), *best));
+    }
+  }
+  return absl::StrFormat("the %d best of each row", n);
 }
 
 absl::StatusOr<std::string> CheckGemm(const MatrixView& a, const MatrixView& b,

@@ -17,6 +17,18 @@ namespace warpline::cli {
 absl::StatusOr<std::string> CheckDraws(const MatrixView& probs, const std::vector<int64_t>& top_k,
                                        const std::vector<std::vector<int64_t>>& draws);
 
+// hidden * transpose(weights), both f16: a vector of logits for each row.
+using Logits = std::vector<std::vector<double>>;
+Logits ComputeLogits(const MatrixView& hidden, const MatrixView& weights);
+
+// Compares each token's raw log-probability, and each row's entropy.
+absl::StatusOr<std::string> CheckScores(const Logits& logits, const std::vector<int64_t>& tokens,
+                                        const ScoreResult& result);
+
+// Each list must have n different ids in order of score, each score must be its id's logit, and no
+// id that is left out may have a larger one.
+absl::StatusOr<std::string> CheckTop(const Logits& logits, int32_t n, const TopResult& result);
+
 // All three are f16. A full product would take minutes, so the first and last rows and 16 elements
 // of each row between are compared one by one, and each row as a whole through a random signed sum.
 absl::StatusOr<std::string> CheckGemm(const MatrixView& a, const MatrixView& b,

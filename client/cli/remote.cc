@@ -45,8 +45,8 @@ absl::StatusOr<Weights> Remote::Hold(const std::string& id_or_name) const {
   std::string message = absl::StrCat("the server has no weights '", id_or_name, "'. ");
   absl::StrAppend(
       &message,
-      access(id_or_name.c_str(), F_OK) == 0 ? "That is a file: upload it" : "Upload weights",
-      " with `warpline put FILE`, which prints the id to use.", resident.empty() ? "" : " It has:");
+      access(id_or_name.c_str(), F_OK) == 0 ? "That is a path: upload it" : "Upload weights",
+      " with `warpline put PATH`, which prints the id to use.", resident.empty() ? "" : " It has:");
   int seen = 0;
   for (const TensorInfo& tensor : resident) {
     if (++seen > kShown) continue;
@@ -81,6 +81,14 @@ absl::Status Remote::WithWeights(const std::string& id_or_name, Command command)
 std::string Remote::BackendText() const {
   const auto name = [](std::string* out, const DeviceInfo& device) { *out += device.name; };
   return absl::StrCat(server.backend, " (", absl::StrJoin(server.devices, ", ", name), ")");
+}
+
+std::string StepsText(const TensorInfo& tensor) {
+  std::vector<std::string> steps;
+  if (tensor.has_bias) steps.emplace_back("bias");
+  if (tensor.scale) steps.push_back(absl::StrCat("scale ", *tensor.scale));
+  if (tensor.soft_cap) steps.push_back(absl::StrCat("soft cap ", *tensor.soft_cap));
+  return absl::StrJoin(steps, ", ");
 }
 
 std::string TypeAndShape(const TensorInfo& tensor) {

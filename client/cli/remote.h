@@ -37,6 +37,9 @@ struct Remote {
   ServerInfo server;
 };
 
+// "bias, scale 0.0625, soft cap 30", or "" for a plain matrix.
+std::string StepsText(const TensorInfo& tensor);
+
 // "f16 [4096, 4096]".
 std::string TypeAndShape(const TensorInfo& tensor);
 

@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/numbers.h"
-#include "tensor/file/tensor_file.h"
+#include "tensor/file/checkpoint.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
@@ -238,7 +238,7 @@ class RowOptions::Parser {
     if (literal != nullptr && !absl::StrContains(spec, ':') && access(spec.c_str(), F_OK) != 0) {
       return flag.Error(absl::StrCat("expected ", literal, ", or a file that exists"));
     }
-    WARPLINE_ASSIGN_OR_RETURN(File file, TensorFile::Open(spec));
+    WARPLINE_ASSIGN_OR_RETURN(File file, OpenTensor(spec));
     return file;
   }
 
@@ -272,7 +272,7 @@ class RowOptions::Parser {
   RowOptions options_;
 };
 
-absl::StatusOr<RowOptions> RowOptions::Parse(const SampleFlags& flags, int64_t rows,
+absl::StatusOr<RowOptions> RowOptions::Parse(const RowFlags& flags, int64_t rows,
                                              int64_t vocabulary) {
   Parser parser(rows, vocabulary);
   for (const absl::Status& status : {

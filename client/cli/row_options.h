@@ -14,7 +14,8 @@
 
 namespace warpline::cli {
 
-// The arguments for one slab of rows. `args` points into `mask`.
+// The arguments for one slab of rows. `args` points into `mask`. Sample's arguments include every
+// option that Score and Top have, so they serve for all three.
 struct SlabArgs {
   SampleArgs args;
   std::optional<Matrix> mask;
@@ -24,8 +25,7 @@ struct SlabArgs {
 // Whether a value is in range is for the server to say.
 class RowOptions {
  public:
-  static absl::StatusOr<RowOptions> Parse(const SampleFlags& flags, int64_t rows,
-                                          int64_t vocabulary);
+  static absl::StatusOr<RowOptions> Parse(const RowFlags& flags, int64_t rows, int64_t vocabulary);
 
   // The most memory that they take for each row.
   int64_t row_bytes() const { return row_bytes_; }

@@ -39,9 +39,10 @@ absl::Status ForEachSlab(const char* label, int64_t rows, int64_t row_bytes, con
       running.emplace_back(slab, std::async(std::launch::async, compute, slab));
       next += slab.rows;
     }
-    WARPLINE_ASSIGN_OR_RETURN(const auto result, running.front().second.get());
-    WARPLINE_RETURN_IF_ERROR(emit(result));
-    progress.Advance(running.front().first.rows);
+    WARPLINE_ASSIGN_OR_RETURN(auto result, running.front().second.get());
+    WARPLINE_RETURN_IF_ERROR(emit(std::move(result)));
+    const Slab done = running.front().first;
+    progress.Reach(done.first + done.rows);
     running.pop_front();
   } while (!running.empty() || next < rows);
   return absl::OkStatus();

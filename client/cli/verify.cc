@@ -18,10 +18,12 @@ namespace {
 constexpr char kColumns[] = "%-27s %10s %6s %10s %10s %10s %10s  %s\n";
 
 constexpr char kLegend[] = R"(
-Time is for a second call, with B already on the server. Large calls travel as pieces that overlap;
+Time is for a call with the weights already on the server. Large calls travel as pieces that overlap;
 wire, queue, copy and kernel are sums over the pieces.
 Sampling: each token is in its row's top k by a local sort, the draws follow the probabilities,
 and the seed repeats them, for a row alone too.
+Score: each drawn token's log-probability and its row's entropy are within 0.001 of float64, and have
+the bits that sampling gave. Top: the ids are the best by float64, with scores within 0.001.
 GEMM: the first and last rows, and 16 elements of each row between, are within 0.01 of float64.
 A signed sum over each whole row is within rounding, and row 0 has the same bits at each M.
 )";
@@ -61,6 +63,38 @@ class Verifier {
       found = absl::DataLossError("the same seed gave other tokens");
     }
     Report(absl::StrFormat("top-k sample B=%d V=%d", kRows, kVocabulary), again.timing, found);
+    return absl::OkStatus();
+  }
+
+  absl::Status ScoreAndTop() {
+    constexpr int64_t kRows = 16;
+    constexpr int64_t kVocabulary = 32000;
+    constexpr int64_t kWidth = 256;
+    constexpr int32_t kListed = 100;
+    const Client& client = remote_.client;
+    const Matrix hidden = RandomActivations(DType::kF16, kRows, kWidth);
+    WARPLINE_ASSIGN_OR_RETURN(const Matrix head,
+                              Matrix::Read(RandomWeights(kVocabulary, kWidth), 0, kVocabulary));
+    WARPLINE_ASSIGN_OR_RETURN(const Weights weights, client.Temporary(head.view()));
+    const Logits logits = ComputeLogits(hidden.view(), head.view());
+
+    const SampleArgs sample = {
+        .hidden = hidden.view(), .weights = weights, .seed = 1, .step = {0}, .logprobs = 0};
+    WARPLINE_ASSIGN_OR_RETURN(const SampleResult drawn, client.Sample(sample, remote_.call));
+    const ScoreArgs score = {.hidden = hidden.view(), .weights = weights, .tokens = drawn.tokens};
+    WARPLINE_ASSIGN_OR_RETURN(const ScoreResult scored,
+                              Timed([&] { return client.Score(score, remote_.call); }));
+    absl::StatusOr<std::string> found = CheckScores(logits, drawn.tokens, scored);
+    if (found.ok() && (scored.logprobs != drawn.logprobs || scored.entropy != drawn.entropy)) {
+      found = absl::DataLossError("scoring and sampling gave different bits");
+    }
+    Report(absl::StrFormat("score B=%d V=%d", kRows, kVocabulary), scored.timing, found);
+
+    const TopArgs top = {hidden.view(), weights, kListed};
+    WARPLINE_ASSIGN_OR_RETURN(const TopResult best,
+                              Timed([&] { return client.Top(top, remote_.call); }));
+    Report(absl::StrFormat("top n=%d B=%d V=%d", kListed, kRows, kVocabulary), best.timing,
+           CheckTop(logits, kListed, best));
     return absl::OkStatus();
   }
 
@@ -122,6 +156,7 @@ absl::Status Verify(const RemoteOptions& options) {
   absl::PrintF(kColumns, "job", "time", "pieces", "wire", "queue", "copy", "kernel", "result");
   Verifier verifier(remote);
   WARPLINE_RETURN_IF_ERROR(verifier.Sampling());
+  WARPLINE_RETURN_IF_ERROR(verifier.ScoreAndTop());
   WARPLINE_RETURN_IF_ERROR(verifier.Gemm(4096, 4096));
   WARPLINE_RETURN_IF_ERROR(verifier.Gemm(5120, 2048));
   std::fputs(kLegend, stdout);

@@ -85,11 +85,20 @@ absl::Cord BorrowRows(CallContext& call, const MatrixView& matrix, RowRange rows
 
 TensorInfo FromProto(const v1::TensorInfo& info) {
   const bool is_matrix = info.shape_size() == 2;
+  const auto given = [](bool has, float value) {
+    return has ? std::optional(value) : std::nullopt;
+  };
   return {.id = info.id(),
           .names = {info.names().begin(), info.names().end()},
           .dtype = static_cast<DType>(info.dtype()),
           .rows = is_matrix ? info.shape(0) : 0,
-          .columns = is_matrix ? info.shape(1) : 0};
+          .columns = is_matrix ? info.shape(1) : 0,
+          .has_bias = info.has_bias(),
+          .scale = given(info.has_scale(), info.scale()),
+          .soft_cap = given(info.has_soft_cap(), info.soft_cap()),
+          .preloaded = info.preloaded(),
+          .age_seconds = info.age_seconds(),
+          .idle_seconds = given(info.has_idle_seconds(), info.idle_seconds())};
 }
 
 }  // namespace warpline::client

@@ -17,9 +17,10 @@ namespace warpline::client {
 // Thread-safe.
 class Pieces {
  public:
-  // `list_bytes` is empty, or what each row's token lists add to `row_bytes`.
+  // `list_bytes` is empty, or what each row's token lists add to `row_bytes`. `reply_entries` is
+  // how many tokens the reply may list for each row.
   Pieces(const ClientOptions& options, int64_t rows, int64_t row_bytes,
-         std::vector<int64_t> list_bytes = {});
+         std::vector<int64_t> list_bytes = {}, int64_t reply_entries = 0);
 
   // How many pieces to have under way: one for each connection. A second only queues behind it.
   int width() const { return width_; }

@@ -113,6 +113,15 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call, Want
   return opened.status();
 }
 
+std::set<std::string> StreamPool::IdleReplicas() {
+  std::set<std::string> replicas;
+  const std::lock_guard lock(mutex_);
+  for (const Connection& connection : connections_) {
+    for (const auto& stream : connection.idle) replicas.insert(stream->replica());
+  }
+  return replicas;
+}
+
 void StreamPool::Forget(const std::string& replica) {
   const auto is_it = [&](const std::string& one) { return one == replica; };
   Streams closing;

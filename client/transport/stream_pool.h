@@ -60,6 +60,9 @@ class StreamPool {
   using Wanted = absl::FunctionRef<bool(const std::string& replica)>;
   absl::StatusOr<std::optional<Lease>> Search(CallContext& call, Wanted wanted);
 
+  // The replicas that idle streams lead to. Some may have gone since.
+  std::set<std::string> IdleReplicas();
+
   // Closes the idle streams to a replica that has failed, so that retries do not meet them.
   void Forget(const std::string& replica);
 

@@ -11,30 +11,50 @@
 namespace warpline::client {
 namespace {
 
-DType StoredAs(DType dtype, DType f32_as) { return dtype == DType::kF32 ? f32_as : dtype; }
-
-void Describe(const WeightsContent& content, v1::TensorHeader& header) {
+// `header` is a part of `request`.
+void Describe(const WeightsContent& content, Request& request, v1::TensorHeader& header) {
+  const PutOptions& put = content.put;
   header.set_dtype(static_cast<v1::DType>(content.dtype));
   header.add_shape(content.rows);
   header.add_shape(content.columns);
-  header.set_store_as(static_cast<v1::DType>(content.stored_as));
+  header.set_store_as(static_cast<v1::DType>(content.stored_as()));
+  header.set_name(put.name);
+  if (put.scale) header.set_scale(*put.scale);
+  if (put.soft_cap) header.set_soft_cap(*put.soft_cap);
+  if (put.bias.empty()) return;
+  v1::Tensor& bias = *header.mutable_bias();
+  bias.set_dtype(v1::D_TYPE_F32);
+  bias.add_shape(std::ssize(put.bias));
+  // A copy, because gRPC may keep the bytes for longer than `content` lasts.
+  bias.set_data(request.attachments.Add(absl::Cord(absl::string_view(
+      reinterpret_cast<const char*>(put.bias.data()), put.bias.size() * sizeof(float)))));
+}
+
+// A 0.1.0 server ignores the fields that it does not know, and would serve a bare matrix.
+absl::Status CheckUnderstood(const PutOptions& put, const TensorInfo& stored) {
+  if ((put.name.empty() || !stored.names.empty()) && (put.bias.empty() || stored.has_bias) &&
+      (put.scale.value_or(1) == 1 || stored.scale) && (!put.soft_cap || stored.soft_cap)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "the server ignored the name, bias, scale or soft cap, so it is older than this client");
 }
 
 }  // namespace
 
 absl::StatusOr<WeightsContent> WeightsContent::From(const char* field, const MatrixView& matrix,
-                                                    DType f32_as) {
+                                                    PutOptions put) {
   WARPLINE_RETURN_IF_ERROR(CheckMatrix(field, matrix));
   return WeightsContent{
-      matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as),
+      matrix.dtype, matrix.rows, matrix.columns, std::move(put),
       [matrix](CallContext& call, RowRange rows) { return BorrowRows(call, matrix, rows); }};
 }
 
 absl::StatusOr<WeightsContent> WeightsContent::From(const char* field, MatrixReader matrix,
-                                                    DType f32_as) {
+                                                    PutOptions put) {
   WARPLINE_RETURN_IF_ERROR(CheckShape(field, matrix.dtype, matrix.rows, matrix.columns));
   if (!matrix.read) return absl::InvalidArgumentError(absl::StrCat(field, ": read is not set"));
-  WeightsContent content{matrix.dtype, matrix.rows, matrix.columns, StoredAs(matrix.dtype, f32_as)};
+  WeightsContent content{matrix.dtype, matrix.rows, matrix.columns, std::move(put)};
   content.read = [matrix = std::move(matrix)](CallContext&,
                                               RowRange rows) -> absl::StatusOr<absl::Cord> {
     const auto bytes = static_cast<size_t>(rows.count * RowBytes(matrix));
@@ -70,28 +90,33 @@ absl::StatusOr<TensorInfo> PutWeights(CallContext& call, StreamPool::Lease& leas
     }
     Request request;
     v1::PutTensorRequest& put = *request.message.mutable_put();
-    if (rows.first == 0) Describe(content, *put.mutable_header());
+    if (rows.first == 0) Describe(content, request, *put.mutable_header());
     WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, content.read(call, rows));
-    const size_t fingerprint =
-        std::hash<std::string_view>()({bytes.Flatten().data(), bytes.size()});
-    if (content.fingerprints && (*content.fingerprints)[piece++] != fingerprint) {
+    const auto fingerprint = [&] {
+      return std::hash<std::string_view>()({bytes.Flatten().data(), bytes.size()});
+    };
+    if (content.fingerprints && (*content.fingerprints)[piece++] != fingerprint()) {
       return MatrixHasChanged();
     }
-    if (fingerprints != nullptr) fingerprints->push_back(fingerprint);
+    if (fingerprints != nullptr) fingerprints->push_back(fingerprint());
     put.set_data(request.attachments.Add(std::move(bytes)));
     return Send(call, lease, std::move(request));
   });
   WARPLINE_RETURN_IF_ERROR(pieces.status());
   const absl::StatusOr<Reply> reply = Receive(call, lease);
-  if (reply.ok()) return FromProto(reply->message.put().tensor());
-  lease.set_idle(false);
-  return reply.status();
+  if (!reply.ok()) {
+    lease.set_idle(false);
+    return reply.status();
+  }
+  TensorInfo stored = FromProto(reply->message.put().tensor());
+  WARPLINE_RETURN_IF_ERROR(CheckUnderstood(content.put, stored));
+  return stored;
 }
 
 absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
                                          StreamPool::Lease& owner, const WeightsContent& content) {
   Request create;
-  Describe(content, *create.message.mutable_create_temporary());
+  Describe(content, create, *create.message.mutable_create_temporary());
   WARPLINE_ASSIGN_OR_RETURN(const Reply created, Exchange(call, owner, std::move(create)));
   owner.set_idle(false);
   const std::string& id = created.message.put().tensor().id();

@@ -20,13 +20,16 @@ namespace warpline::client {
 struct WeightsContent {
   // Errors name `field`.
   static absl::StatusOr<WeightsContent> From(const char* field, const MatrixView& matrix,
-                                             DType f32_as);
-  static absl::StatusOr<WeightsContent> From(const char* field, MatrixReader matrix, DType f32_as);
+                                             PutOptions put);
+  static absl::StatusOr<WeightsContent> From(const char* field, MatrixReader matrix,
+                                             PutOptions put);
+
+  DType stored_as() const { return dtype == DType::kF32 ? put.f32_as : dtype; }
 
   DType dtype = DType::kF16;
   int64_t rows = 0;
   int64_t columns = 0;
-  DType stored_as = DType::kF16;
+  PutOptions put;
   std::function<absl::StatusOr<absl::Cord>(CallContext&, RowRange)> read;
   // For lasting weights: the size of the pieces, and a hash of each from the first upload.
   int64_t piece_bytes = 0;

@@ -28,9 +28,14 @@ WeightsSource::WeightsSource(Kind kind, WeightsContent content, std::string id,
                              std::shared_ptr<ClientCore> core)
     : kind_(kind), content_(std::move(content)), id_(std::move(id)), core_(std::move(core)) {}
 
-Weights WeightsSource::Wrap(std::unique_ptr<WeightsSource> source, TensorInfo info) {
+Weights WeightsSource::ById(TensorInfo info) {
   Weights weights;
   weights.info_ = std::move(info);
+  return weights;
+}
+
+Weights WeightsSource::Wrap(std::unique_ptr<WeightsSource> source, TensorInfo info) {
+  Weights weights = ById(std::move(info));
   weights.source_.reset(source.release(), [](WeightsSource* last) {
     if (!client::ForkGuard::Forked()) delete last;  // Its streams are the parent's.
   });
@@ -44,7 +49,12 @@ Weights WeightsSource::Lasting(WeightsContent content, TensorInfo info) {
 }
 
 Weights WeightsSource::Temporary(WeightsContent content, std::shared_ptr<ClientCore> core) {
-  TensorInfo info = {.dtype = content.stored_as, .rows = content.rows, .columns = content.columns};
+  TensorInfo info = {.dtype = content.stored_as(),
+                     .rows = content.rows,
+                     .columns = content.columns,
+                     .has_bias = !content.put.bias.empty(),
+                     .scale = content.put.scale,
+                     .soft_cap = content.put.soft_cap};
   std::unique_ptr<WeightsSource> source(
       new WeightsSource(Kind::kTemporary, std::move(content), "", std::move(core)));
   return Wrap(std::move(source), std::move(info));

@@ -25,6 +25,9 @@ class WeightsSource {
 
   // For weights that were uploaded as `info`, and that any replica may have.
   static Weights Lasting(client::WeightsContent content, TensorInfo info);
+  // For a version of named weights. It has no source: uploading it again after the name has moved
+  // on would leave weights that nothing frees.
+  static Weights ById(TensorInfo info);
   // For a matrix that lives on streams of `core`.
   static Weights Temporary(client::WeightsContent content,
                            std::shared_ptr<client::ClientCore> core);
@@ -32,8 +35,13 @@ class WeightsSource {
   static absl::StatusOr<Weights> Hold(const std::shared_ptr<client::ClientCore>& core,
                                       client::CallContext& call, const std::string& id_or_name);
 
-  // Null for a handle that is only a name.
+  // Null for a handle that is only an id or a name.
   static WeightsSource* Of(const Weights& weights) { return weights.source_.get(); }
+
+  // Whether info() has the shape. It does for every handle that the library made.
+  static bool HasShape(const Weights& weights) {
+    return Of(weights) != nullptr || !weights.info().names.empty();
+  }
 
   bool is_temporary() const { return kind_ == Kind::kTemporary; }
 

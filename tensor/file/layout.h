@@ -9,14 +9,21 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/escaping.h"
 #include "tensor/file/input_file.h"
+#include "tensor/shape.h"
 #include "warpline/dtype.h"
 
 namespace warpline {
 
 // Where a tensor's elements lie in a file. Its bytes are all inside the file.
 struct Layout {
+  int64_t element_bytes() const { return is_short ? 2 : ElementBytes(dtype); }
+  absl::StatusOr<int64_t> bytes() const {
+    return TensorBytes(is_short ? DType::kF16 : dtype, shape);
+  }
+
   DType dtype = DType::kF32;
   bool is_unsigned = false;
+  bool is_short = false;  // 16-bit integers, as token ids often are. They are read as kI32.
   bool big_endian = false;
   bool fortran_order = false;
   std::vector<int64_t> shape;
@@ -29,15 +36,17 @@ struct StoredType {
   const char* safetensors;
   DType dtype;
   bool is_unsigned;
+  bool is_short = false;
 };
 
 // NumPy has no bfloat16; "V2" is what it writes for the one from ml_dtypes.
 inline constexpr StoredType kStoredTypes[] = {
-    {"f2", "F16", DType::kF16, false},  {"V2", "BF16", DType::kBF16, false},
-    {"f4", "F32", DType::kF32, false},  {"f8", "F64", DType::kF64, false},
-    {"i4", "I32", DType::kI32, false},  {"i8", "I64", DType::kI64, false},
-    {"u4", "U32", DType::kI32, true},   {"u8", "U64", DType::kI64, true},
-    {"b1", "BOOL", DType::kBool, false}};
+    {"f2", "F16", DType::kF16, false},     {"V2", "BF16", DType::kBF16, false},
+    {"f4", "F32", DType::kF32, false},     {"f8", "F64", DType::kF64, false},
+    {"i4", "I32", DType::kI32, false},     {"i8", "I64", DType::kI64, false},
+    {"u4", "U32", DType::kI32, true},      {"u8", "U64", DType::kI64, true},
+    {"b1", "BOOL", DType::kBool, false},   {"i2", "I16", DType::kI32, false, true},
+    {"u2", "U16", DType::kI32, true, true}};
 
 inline constexpr char kNpyMagic[] = "\x93NUMPY";
 

@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "tensor/file/layout.h"
-#include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
 namespace warpline {
@@ -76,8 +75,10 @@ absl::StatusOr<Layout> ParseType(absl::string_view descr) {
   for (const StoredType& type : kStoredTypes) {
     // '|' means that the type has no byte order. NumPy says that of bf16 when it lacks ml_dtypes.
     if (absl::StrContains("<>=|", order) && descr.substr(1) == type.npy) {
-      return Layout{
-          .dtype = type.dtype, .is_unsigned = type.is_unsigned, .big_endian = order == '>'};
+      return Layout{.dtype = type.dtype,
+                    .is_unsigned = type.is_unsigned,
+                    .is_short = type.is_short,
+                    .big_endian = order == '>'};
     }
   }
   if (descr == "|O") return Unsupported("Python objects, as a ragged list or a dict does");
@@ -134,7 +135,7 @@ absl::StatusOr<Layout> ReadNpyLayout(const InputFile& file) {
   WARPLINE_ASSIGN_OR_RETURN(const std::string header, file.ReadString(header_at, length));
   WARPLINE_ASSIGN_OR_RETURN(Layout layout, ParseHeader(header));
   layout.offset = header_at + length;
-  WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(layout.dtype, layout.shape));
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, layout.bytes());
   WARPLINE_RETURN_IF_ERROR(file.Require(layout.offset, bytes));
   return layout;
 }

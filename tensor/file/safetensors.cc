@@ -127,23 +127,25 @@ absl::StatusOr<SafetensorsContents> ReadSafetensorsContents(const InputFile& fil
 
 absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::string& name) {
   WARPLINE_ASSIGN_OR_RETURN(const SafetensorsContents contents, ReadSafetensorsContents(file));
-  WARPLINE_ASSIGN_OR_RETURN(Entry entry, Choose(contents.entries, name));
+  WARPLINE_ASSIGN_OR_RETURN(const Entry entry, Choose(contents.entries, name));
   const auto* type = std::ranges::find(kStoredTypes, entry.dtype, &StoredType::safetensors);
   if (type == std::end(kStoredTypes)) {
     return absl::InvalidArgumentError(
         absl::StrCat("tensor '", Printable(entry.name), "' has type ", Printable(entry.dtype),
                      "; expected F16, BF16, F32, F64, BOOL or a 32- or 64-bit integer type"));
   }
-  WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(type->dtype, entry.shape));
+  Layout layout = {.dtype = type->dtype,
+                   .is_unsigned = type->is_unsigned,
+                   .is_short = type->is_short,
+                   .shape = entry.shape,
+                   .offset = contents.data_at + entry.offsets[0]};
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t bytes, layout.bytes());
   if (bytes != entry.bytes()) {
     return absl::InvalidArgumentError(absl::StrCat(
         "tensor '", Printable(entry.name), "' of ", entry.dtype, " ", ShapeText(entry.shape),
         " needs ", bytes, " bytes, but its data_offsets give ", entry.bytes()));
   }
-  return Layout{.dtype = type->dtype,
-                .is_unsigned = type->is_unsigned,
-                .shape = std::move(entry.shape),
-                .offset = contents.data_at + entry.offsets[0]};
+  return layout;
 }
 
 std::string SafetensorsHeader(const std::string& name, DType dtype, int64_t rows, int64_t columns) {

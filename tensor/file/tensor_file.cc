@@ -79,6 +79,16 @@ absl::Status RoundsToZeros(const std::string& spec, const std::string& what, DTy
                                                  as == DType::kF16 ? ", or use bf16" : ""));
 }
 
+// From 16 bits to 32, in place. It goes backwards, so that no value is overwritten unread.
+void WidenShorts(bool is_unsigned, char* data, int64_t count) {
+  for (int64_t i = count - 1; i >= 0; --i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, data + 2 * i, 2);
+    const int32_t value = is_unsigned ? int32_t{bits} : int32_t{static_cast<int16_t>(bits)};
+    std::memcpy(data + 4 * i, &value, 4);
+  }
+}
+
 // Writes the transpose of `in`, which is [columns, rows], to `out`.
 template <int64_t kSize>
 void Transpose(const char* in, int64_t rows, int64_t columns, char* out, int64_t out_columns) {
@@ -181,9 +191,11 @@ absl::Status TensorFile::CheckRead(int64_t first, int64_t count, int64_t limit, 
 absl::Status TensorFile::ReadStored(int64_t first, int64_t count, DType as, char* out) const {
   const int64_t size = ElementBytes(dtype());
   const auto read = [&](int64_t from, int64_t elements, char* into) {
-    absl::Status status = file_.Read(layout_.offset + from * size, elements * size, into);
-    if (status.ok() && layout_.big_endian) SwapBytes(dtype(), into, elements);
-    return status;
+    const int64_t stored = layout_.element_bytes();
+    WARPLINE_RETURN_IF_ERROR(file_.Read(layout_.offset + from * stored, elements * stored, into));
+    if (layout_.big_endian) SwapBytes(layout_.is_short ? DType::kF16 : dtype(), into, elements);
+    if (layout_.is_short) WidenShorts(is_unsigned(), into, elements);
+    return absl::OkStatus();
   };
   if (as == dtype()) return read(first, count, out);
 

@@ -25,7 +25,8 @@ class TensorFile {
   // The part of spec() that names the file.
   const std::string& path() const { return path_; }
 
-  // As stored in the file. Unsigned integers have the signed type of their size.
+  // As stored in the file. Unsigned integers have the signed type of their size, and 16-bit
+  // ones are kI32.
   DType dtype() const { return layout_.dtype; }
   bool is_unsigned() const { return layout_.is_unsigned; }
   bool is_float() const { return IsFloat(dtype()); }

@@ -29,6 +29,29 @@ TEST(CheckDraws, AcceptsFairDrawsAndNoOthers) {
   EXPECT_THAT(check({0, 3, 4, 1}), HasSubstr("token 3 is not in the top 3"));
 }
 
+TEST(CheckScores, NoticesAWrongLogProbabilityOrEntropy) {
+  const Logits logits = {{std::log(1.0), std::log(3.0)}};
+  const auto passes = [&](float logprob, float entropy) {
+    return CheckScores(logits, {1}, {.logprobs = {logprob}, .entropy = {entropy}}).ok();
+  };
+  EXPECT_TRUE(passes(-0.28768F, 0.56234F));
+  EXPECT_FALSE(passes(-0.29F, 0.56234F));
+  EXPECT_FALSE(passes(-0.28768F, 0.565F));
+  EXPECT_FALSE(passes(NAN, 0.56234F));
+}
+
+TEST(CheckTop, AcceptsOnlyTheBestInOrder) {
+  const auto passes = [](std::vector<int32_t> ids, std::vector<float> scores) {
+    return CheckTop({{1, 4, 2, 3}}, 2, {std::move(ids), std::move(scores)}).ok();
+  };
+  EXPECT_TRUE(passes({1, 3}, {4, 3}));
+  EXPECT_FALSE(passes({3, 1}, {3, 4}));
+  EXPECT_FALSE(passes({1, 2}, {4, 2}));
+  EXPECT_FALSE(passes({1, 1}, {4, 4}));
+  EXPECT_FALSE(passes({1, 3}, {4, 3.01F}));
+  EXPECT_FALSE(passes({1, -1}, {4, -INFINITY}));
+}
+
 TEST(CheckGemm, NoticesAnyOneWrongElement) {
   constexpr int kM = 5;
   constexpr int kN = 100;

@@ -1,4 +1,6 @@
+#include <cmath>
 #include <thread>
+#include <tuple>
 
 #include "tests/client/fixtures.h"
 
@@ -6,6 +8,10 @@ namespace warpline {
 namespace {
 
 using absl::StatusCode;
+
+auto MainFields(const TensorInfo& info) {
+  return std::tuple(info.id, info.names, info.dtype, info.rows, info.columns);
+}
 
 class WeightsTest : public testing::Test {
  protected:
@@ -21,12 +27,32 @@ class WeightsTest : public testing::Test {
   std::atomic<int64_t> rows_read_ = 0;
 };
 
+TEST_F(WeightsTest, ATemporaryMayBeAHeadButHasNoName) {
+  const float matrix[] = {1, 2, 3};
+  const float one = 1;
+  const MatrixView view = {DType::kF32, 3, 1, matrix};
+  const MatrixView hidden = {DType::kF32, 1, 1, &one};
+  const Weights head = client_.Temporary(view, {.bias = {4, 0, 2}, .scale = 2}).value();
+  auto top = client_.TopAsync({.hidden = hidden, .weights = head, .n = 4});
+  auto score = client_.ScoreAsync({.hidden = hidden, .weights = head, .tokens = {1}});
+  EXPECT_THAT(top.Wait().value().scores, testing::ElementsAre(10, 10, 4, -INFINITY));
+  EXPECT_NEAR(score.Wait().value().logprobs[0], -std::log(2 * std::exp(6) + 1), 1e-5);
+  EXPECT_THAT(client_.Temporary(view, {.name = "a"}), Fails(StatusCode::kInvalidArgument, "name"));
+}
+
+TEST_F(WeightsTest, RoundsToTheTypeThatIsAskedFor) {
+  const Floats matrix = Floats::Random(4, 4, 1);
+  const Weights weights = client_.Put(matrix.view(), DType::kBF16).value();
+  EXPECT_EQ(weights.info().dtype, DType::kBF16);
+  EXPECT_EQ(client_.Put(matrix.view(), {.f32_as = DType::kBF16}).value().id(), weights.id());
+}
+
 TEST_F(WeightsTest, PutListDelete) {
   const Weights weights = client_.Put(b_.view()).value();
   EXPECT_EQ(client_.Put(b_.reader(rows_read_)).value().id(), weights.id());
   const std::vector<TensorInfo> listed = client_.List().value();
   ASSERT_EQ(listed.size(), 1);
-  EXPECT_THAT(listed[0],
+  EXPECT_THAT(MainFields(listed[0]),
               testing::FieldsAre(weights.id(), testing::IsEmpty(), DType::kF16, 600, 128));
 
   EXPECT_THAT(client_.Delete(weights.id()), Succeeds());
@@ -63,7 +89,8 @@ TEST_F(WeightsTest, AHandleWhoseMatrixChangedFailsRatherThanAnswerWrongly) {
 TEST_F(WeightsTest, AHoldOutlastsADeleteAndResultsNameTheWeights) {
   const std::string id = client_.Put(b_.view()).value().id();
   Weights held = client_.Hold(id).value();
-  EXPECT_THAT(held.info(), testing::FieldsAre(id, testing::IsEmpty(), DType::kF16, 600, 128));
+  EXPECT_THAT(MainFields(held.info()),
+              testing::FieldsAre(id, testing::IsEmpty(), DType::kF16, 600, 128));
   ASSERT_THAT(client_.Delete(id), Succeeds());
   Floats c(a_.rows, b_.rows);
   EXPECT_EQ(client_.Gemm({.a = a_.view(), .weights = held, .c = c.out()}).value().weights, id);

@@ -26,6 +26,7 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "
 _TYPE_NAMES |= {"int32": "i32", "uint32": "i32", "int64": "i64", "uint64": "i64"}
 _MATRICES = ("probs", "logits", "hidden", "allowed_tokens", "allowed_bitmask")
 _WHOLE_CALL = ("seed", "first_row", "skip_bad_rows", "logprobs", "timeout")
+_WHOLE_CALL += ("logprobs_mode", "kept", "n")
 
 
 class Named(str):
@@ -42,6 +43,12 @@ class _Handle:
     id: str
     names: list
     shape: tuple
+    has_bias: bool
+    scale: float | None
+    soft_cap: float | None
+    preloaded: bool
+    age_seconds: float
+    idle_seconds: float | None
     handle: int | None = None
     array: np.ndarray | None = None
     path: Path | None = None
@@ -60,6 +67,36 @@ def _by_row(name, value):
     if name.endswith(("_tokens", "_ids")):
         return value if value and not isinstance(value[0], int) else [value]
     return value if isinstance(value, list) else [value]
+
+
+def _floats(bits):
+    return np.array(bits, np.uint32).view(np.float32)
+
+
+def _kept_sets(sets, places):
+    """Pads the C++ library's lists into Python's arrays."""
+    kept = SimpleNamespace(
+        counts=np.array([count for count, _, _ in sets], np.int64),
+        tokens=np.full((len(sets), places), -1),
+        logprobs=np.full((len(sets), places), -np.inf, np.float32),
+    )
+    for row, (_, tokens, bits) in enumerate(sets):
+        kept.tokens[row, : len(tokens)] = tokens
+        kept.logprobs[row, : len(bits)] = _floats(bits)
+    return kept
+
+
+def _distribution(reply, kept):
+    """What the results of sample and score share."""
+    return {
+        "logprobs": _floats(reply["logprobs"]),
+        "entropy": _floats(reply["entropy"]),
+        "top_logprobs": [
+            dict(zip(tokens, _floats(bits).tolist(), strict=True))
+            for tokens, bits in reply["top_logprobs"]
+        ],
+        "kept": None if kept is None else _kept_sets(reply["kept"], kept),
+    }
 
 
 class _CppClient:
@@ -131,21 +168,31 @@ class _CppClient:
             weights.path.write_bytes(weights.array.tobytes())
         return {"weights": weights.id if weights.handle is None else weights.handle}
 
-    def sample(self, probs=None, *, weights=None, **options):
+    def _ask_for_rows(self, op, weights=None, **options):
+        """The reply, and the attributes that the results of sample, score and top share."""
         fields = self._right(weights)
-        for name, value in {"probs": probs, **options}.items():
+        for name, value in options.items():
             if value is not None and name not in _WHOLE_CALL:
                 value = self._matrix(value) if name in _MATRICES else _by_row(name, value)
             fields[name] = value
-        reply = self._ask("sample", **fields)
+        reply = self._ask(op, **fields)
+        return reply, {"weights": reply["weights"] or None, "bad_rows": dict(reply["bad_rows"])}
+
+    def sample(self, probs=None, *, kept=None, **options):
+        reply, shared = self._ask_for_rows("sample", probs=probs, kept=kept, **options)
+        tokens = np.array(reply["tokens"], np.int64)
         return SimpleNamespace(
-            tokens=np.array(reply["tokens"], np.int64),
-            seed=reply["seed"],
-            weights=reply["weights"] or None,
-            bad_rows=dict(reply["bad_rows"]),
-            logprobs=np.array(reply["logprobs"], np.float32),
-            top_logprobs=[dict(zip(*top, strict=True)) for top in reply["top_logprobs"]],
+            tokens=tokens, seed=reply["seed"], **shared, **_distribution(reply, kept)
         )
+
+    def score(self, tokens, *, kept=None, **options):
+        reply, shared = self._ask_for_rows("score", tokens=tokens, kept=kept, **options)
+        return SimpleNamespace(**shared, **_distribution(reply, kept))
+
+    def top(self, hidden, weights, n=10, **options):
+        reply, shared = self._ask_for_rows("top", weights, hidden=hidden, n=n, **options)
+        ids, scores = np.array(reply["ids"], np.int64), _floats(reply["scores"])
+        return SimpleNamespace(ids=ids.reshape(-1, n), scores=scores.reshape(-1, n), **shared)
 
     def gemm(self, a, b, *, result_dtype=None, **options):
         usual = ml_dtypes.bfloat16 if a.dtype == ml_dtypes.bfloat16 else np.float16
@@ -155,7 +202,10 @@ class _CppClient:
         self._ask("gemm", a=self._matrix(a), c=c, **self._right(b), **options)
         return np.fromfile(c["path"], dtype).reshape(len(a), b.shape[0])
 
-    def put(self, weights, **options):
+    def put(self, weights, *, bias=None, **options):
+        options["bias"] = None if bias is None else np.float32(bias).view(np.uint32).tolist()
+        if not isinstance(weights, np.ndarray):
+            return _handle(self._ask("put", path=str(weights), **options))
         matrix = self._matrix(weights)
         reply = self._ask("put", matrix=matrix, **options)
         return _handle(reply, array=weights, path=Path(matrix["path"]))

@@ -27,6 +27,7 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
     def __init__(self):
         self.fail = lambda request: None
         self.requests = []  # SampleRequests, and the PutTensorRequests that carry data.
+        self.priorities = []  # Of those that came on a Run stream.
         self.unary_calls = 0
         self.peers = set()
         self.metadata = None
@@ -69,6 +70,7 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
         for request in requests:
             if not request.HasField("sample") and not request.put.data:
                 continue
+            self.priorities.append(request.priority)
             reply = pb.RunResponse(tag=request.tag, done=True)
             failure = self._note(getattr(request, request.WhichOneof("kind")), context)
             if failure and failure.ends_stream:

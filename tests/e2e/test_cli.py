@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from cli_runner import Runner
 from harness import ROOT
 from markdown import code_blocks
 
-COMMANDS = ["info", "list", "delete", "put", "gemm", "sample", "verify", "bench"]
+COMMANDS = ["info", "list", "delete", "put", "gemm", "sample", "score", "top", "verify", "bench"]
 MANUAL = (ROOT / "docs/cli.md").read_text()
 WEIGHTS = np.arange(12, dtype=np.float16).reshape(3, 4)
 
@@ -62,6 +61,13 @@ def test_version_and_info(run):
         (["sample", "--probs", "p", "--first-row", "-1"], "expected 0 to"),
         (["sample", "--seed=", "--probs", "p"], "--seed: is empty"),
         (["sample", "--logits", "l", "--allowed-ids", "1", "--allowed-tokens", "2"], "excludes"),
+        (["score", "--logits", "l"], "--tokens is required"),
+        (["score", "--logits", "l", "--tokens", "t", "--seed", "1"], "`--seed 1`"),
+        (["sample", "--logits", "l", "--logprobs-mode", "raw_logits"], "{raw,processed}"),
+        (["sample", "--logits", "l", "--kept", "1025"], "expected 0 to 1024"),
+        (["top", "--weights", "w"], "--hidden"),
+        (["top", "--hidden", "h", "--weights", "w", "--n", "0"], "expected 1 to 1024"),
+        (["top", "--hidden", "h", "--weights", "w", "--top-k", "5"], "`--top-k 5`"),
         (["bench", "--callers", "0"], "expected 1 to 4096"),
     ],
 )
@@ -157,9 +163,8 @@ def test_a_result_that_cannot_be_printed_is_a_failure(run):
 def test_store(bin_dir, start_server, tmp_path):
     np.save(tmp_path / "head.npy", WEIGHTS)
     run = Runner(bin_dir, start_server("--preload", f"head={tmp_path}/head.npy").target, tmp_path)
-    before = run("list").stdout
-    preloaded, *description = before.split("\t")
-    assert description == ["f16 [3, 4]", "24 B", "head\n"]
+    preloaded, *description = run("list").stdout.split("\t")
+    assert description[:3] == ["f16 [3, 4]", "24 B", "head"]
     assert run.tokens("--hidden", WEIGHTS[0], "--weights", "head", "--top-k", 1) == [2]
     assert "f16 [3, 4]  head" in run.error("sample", "--hidden", WEIGHTS, "--weights", "haed")
     assert "preloaded" in run.error("delete", preloaded)
@@ -169,7 +174,7 @@ def test_store(bin_dir, start_server, tmp_path):
     run("delete", uploaded)
     assert uploaded in run.error("delete", uploaded)
     run.gemm("--a", WEIGHTS, "--b", -WEIGHTS)
-    assert run("list").stdout == before
+    assert [line.split()[0] for line in run("list").stdout.splitlines()] == [preloaded]
 
 
 @pytest.mark.parametrize("words", [["put"], ["sample", "--logits"]])
@@ -188,19 +193,21 @@ def test_progress_shows_on_a_terminal(run, words):
 def test_memory_does_not_grow_with_the_file(run, tmp_path):
     rows = 1000  # 513 MB of zeros, which take no room on disk.
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (rows, 128256))
-    peak_kib = 0
-    with run.start("sample", "--logits", "big.npy", "--top-k", 1) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak_kib = max([peak_kib, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.02)
-        assert process.stdout.read() == "0\n" * rows
-    assert 0 < peak_kib < 250 << 10
+    with open(tmp_path / "out.txt", "w") as out:
+        assert run.peak_bytes("sample", "--logits", "big.npy", "--top-k", 1, stdout=out) < 250 << 20
+    assert (tmp_path / "out.txt").read_text() == "0\n" * rows
 
 
 @pytest.mark.parametrize(
-    ("job", "call_bytes"), [("probs", 816), ("hidden", 80), ("gemm", 160), ("gemm-inline", 928)]
+    ("job", "call_bytes"),
+    [
+        ("probs", 816),
+        ("hidden", 80),
+        ("score", 80),
+        ("top", 864),
+        ("gemm", 160),
+        ("gemm-inline", 928),
+    ],
 )
 def test_bench_jobs(run, job, call_bytes):
     sizes = ("--rows", 2, "--vocab", 100, "--n", 24, "--k", 16)
@@ -232,6 +239,6 @@ def test_the_manual_runs(run, tmp_path):
     assert np.load(tmp_path / "c.npy").shape == (4, 5120)
 
     (verified,) = (text for text in outputs if "All results are right" in text)
-    jobs = re.findall(r"^(top-k sample|gemm M=\d+ N=\d+) .* ok: ", verified, re.MULTILINE)
-    assert {"top-k sample", "gemm M=1 N=4096", "gemm M=972 N=5120"} <= set(jobs)
-    assert len(jobs) == (7 if " on cuda " in verified else 5)
+    jobs = re.findall(r"^(top-k sample|score|top|gemm M=\d+ N=\d+) .* ok: ", verified, re.MULTILINE)
+    assert {"top-k sample", "score", "top", "gemm M=1 N=4096", "gemm M=972 N=5120"} <= set(jobs)
+    assert len(jobs) == (9 if " on cuda " in verified else 7)

@@ -116,7 +116,7 @@ def cut(make):
 BAD_FILES = {
     "No such file": lambda path: None,
     "is empty": write(b""),
-    "is a directory": os.mkdir,
+    "model.safetensors": os.mkdir,
     "is a pipe": os.mkfifo,
     ".npz": save(np.savez, MATRIX),
     "pickle": write(pickle.dumps(MATRIX)),

@@ -88,7 +88,7 @@ def test_operands_that_do_not_fit_are_explained(run):
     assert "save its transpose" in error("--a", A, "--b", B.T)
     assert "swapped" in error("--a", B.T, "--b", A)
     assert "a is f16 but b is bf16" in error("--a", A16, "--b", B.astype(ml_dtypes.bfloat16))
-    assert "That is a file: upload it with `warpline put" in error("--a", A, "--weights", B)
+    assert "That is a path: upload it with `warpline put" in error("--a", A, "--weights", B)
     swapped = run("gemm", "--a", np.ones((80, 67)), "--b", A, "--out", "c.npy")
     assert "the result is [80, 9]; if --a holds the weights, swap" in swapped.stderr
 

@@ -9,7 +9,7 @@ cd "$(dirname "$0")/../.."
 
 seconds=${1:-40}
 build=build-fuzz
-targets=(fuzz_checkpoint fuzz_codec fuzz_npy fuzz_safetensors)
+targets=(fuzz_checkpoint fuzz_codec fuzz_npy fuzz_safetensors fuzz_token_text)
 
 CC=clang CXX=clang++ cmake -S . -B $build -G Ninja -DWARPLINE_CUDA=OFF \
   -DWARPLINE_SANITIZE=address,undefined,fuzzer-no-link >/dev/null

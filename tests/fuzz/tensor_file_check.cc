@@ -49,9 +49,9 @@ bool CheckTensor(const std::string& path, const char* name, size_t file_bytes) {
     Require(file.ReadRows(0, file.rows(), file.dtype(), nullptr).ok(), "an empty tensor reads");
     return true;
   }
-  Require(
-      file.rows() <= static_cast<int64_t>(file_bytes) / file.columns() / ElementBytes(file.dtype()),
-      "the tensor lies inside the file");
+  const int64_t fewest_bytes = file.dtype() == DType::kI32 ? 2 : ElementBytes(file.dtype());
+  Require(file.rows() <= static_cast<int64_t>(file_bytes) / file.columns() / fewest_bytes,
+          "the tensor lies inside the file");
   CheckReads(file, file.dtype(), path);
   if (file.is_float()) CheckReads(file, DType::kF16, path);
   if (IsInteger(file.dtype())) CheckReads(file, DType::kI64, path);

@@ -9,6 +9,8 @@
 // A matrix is a file of raw elements. Weights are an id or name, or the number of a handle.
 // To add an operation, write a method of Driver and list it in `Run`.
 
+#include <algorithm>
+#include <bit>
 #include <fstream>
 #include <functional>
 #include <iostream>
@@ -88,33 +90,77 @@ class Command {
   std::list<std::string> memory_;
 };
 
-Json Describe(const TensorInfo& info) {
-  return {{"id", info.id}, {"names", info.names}, {"shape", {info.rows, info.columns}}};
+template <typename T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
 }
 
-// Reads the options that are plain values or lists of them.
-void ReadSampleOptions(const Json& json, SampleArgs& args) {
+// JSON has no NaN or infinity, so floats travel as their bits.
+Json Bits(const std::vector<float>& values) {
+  std::vector<uint32_t> bits(values.size());
+  std::ranges::transform(values, bits.begin(), [](float x) { return std::bit_cast<uint32_t>(x); });
+  return bits;
+}
+
+Json Describe(const TensorInfo& info) {
+  return {{"id", info.id},
+          {"names", info.names},
+          {"shape", {info.rows, info.columns}},
+          {"has_bias", info.has_bias},
+          {"scale", OrNull(info.scale)},
+          {"soft_cap", OrNull(info.soft_cap)},
+          {"preloaded", info.preloaded},
+          {"age_seconds", info.age_seconds},
+          {"idle_seconds", OrNull(info.idle_seconds)}};
+}
+
+// What the results of Sample, Score and Top share.
+Json DescribeRows(const auto& result) {
+  Json reply = {{"weights", result.weights}, {"bad_rows", Json::array()}};
+  for (const BadRow& bad : result.bad_rows) reply["bad_rows"].push_back({bad.row, bad.reason});
+  return reply;
+}
+
+// What the results of Sample and Score share.
+Json DescribeDistribution(const auto& result) {
+  Json reply = DescribeRows(result);
+  reply["logprobs"] = Bits(result.logprobs);
+  reply["entropy"] = Bits(result.entropy);
+  reply["top_logprobs"] = reply["kept"] = Json::array();
+  for (const TopLogprobs& top : result.top_logprobs) {
+    reply["top_logprobs"].push_back({top.tokens, Bits(top.logprobs)});
+  }
+  for (const KeptSet& kept : result.kept) {
+    reply["kept"].push_back({kept.count, kept.tokens, Bits(kept.logprobs)});
+  }
+  return reply;
+}
+
+// What the arguments of Sample and Score share.
+absl::Status ReadDistribution(Command& command, auto& args) {
+  const Json& json = command.json();
+  WARPLINE_ASSIGN_OR_RETURN(args.probs, command.Matrix("probs"));
+  WARPLINE_ASSIGN_OR_RETURN(args.logits, command.Matrix("logits"));
+  WARPLINE_ASSIGN_OR_RETURN(args.hidden, command.Matrix("hidden"));
   Read(json, "top_k", args.top_k);
   Read(json, "top_p", args.top_p);
   Read(json, "min_p", args.min_p);
   Read(json, "temperature", args.temperature);
-  Read(json, "seed", args.seed);
-  Read(json, "row_seeds", args.row_seeds);
-  Read(json, "step", args.step);
-  Read(json, "first_row", args.first_row);
-  Read(json, "skip_bad_rows", args.skip_bad_rows);
   Read(json, "prompt_tokens", args.prompt_tokens);
   Read(json, "output_tokens", args.output_tokens);
   Read(json, "repetition_penalty", args.repetition_penalty);
   Read(json, "frequency_penalty", args.frequency_penalty);
   Read(json, "presence_penalty", args.presence_penalty);
   Read(json, "logprobs", args.logprobs);
+  Read(json, "kept", args.kept);
+  if (json.contains("logprobs_mode")) {
+    const bool raw = json.at("logprobs_mode") == "raw";
+    args.logprobs_mode = raw ? LogprobsMode::kRaw : LogprobsMode::kProcessed;
+  }
   for (const Json& row : json.value("logit_bias", Json::array())) {
     args.logit_bias.push_back({row.at("tokens"), row.at("values")});
   }
-  for (const Json& row : json.value("allowed_ids", Json::array())) {
-    args.allowed_ids.push_back(row.is_null() ? AllowedIds{.all = true} : AllowedIds{.tokens = row});
-  }
+  return absl::OkStatus();
 }
 
 // Thread-safe.
@@ -124,35 +170,65 @@ class Driver {
 
   Reply Run(Command command) {
     const std::map<std::string, Reply (Driver::*)(Command&)> operations = {
-        {"sample", &Driver::Sample}, {"gemm", &Driver::Gemm},       {"put", &Driver::Put},
-        {"hold", &Driver::Hold},     {"release", &Driver::Release}, {"list", &Driver::List},
-        {"delete", &Driver::Delete}, {"info", &Driver::Info}};
+        {"sample", &Driver::Sample},   {"score", &Driver::Score}, {"top", &Driver::Top},
+        {"gemm", &Driver::Gemm},       {"put", &Driver::Put},     {"hold", &Driver::Hold},
+        {"release", &Driver::Release}, {"list", &Driver::List},   {"delete", &Driver::Delete},
+        {"info", &Driver::Info}};
     return std::invoke(operations.at(command.json().at("op")), this, command);
   }
 
  private:
-  Reply Sample(Command& command) {
-    SampleArgs args{.weights = WeightsOf(command)};
-    WARPLINE_ASSIGN_OR_RETURN(args.probs, command.Matrix("probs"));
-    WARPLINE_ASSIGN_OR_RETURN(args.logits, command.Matrix("logits"));
-    WARPLINE_ASSIGN_OR_RETURN(args.hidden, command.Matrix("hidden"));
-    WARPLINE_ASSIGN_OR_RETURN(args.allowed_tokens, command.Matrix("allowed_tokens"));
-    WARPLINE_ASSIGN_OR_RETURN(args.allowed_bitmask, command.Matrix("allowed_bitmask"));
+  // What the arguments of Sample, Score and Top share.
+  absl::Status ReadRows(Command& command, auto& args) {
+    const Json& json = command.json();
+    args.weights = WeightsOf(command);
     WARPLINE_ASSIGN_OR_RETURN(const std::optional<MatrixView> one_off, command.Matrix("b"));
     if (one_off) {
       WARPLINE_ASSIGN_OR_RETURN(args.weights, client_.Temporary(*one_off));
     }
-    ReadSampleOptions(command.json(), args);
-    WARPLINE_ASSIGN_OR_RETURN(const SampleResult result, client_.Sample(args, command.options()));
-
-    Json reply = {{"tokens", result.tokens},       {"logprobs", result.logprobs},
-                  {"weights", result.weights},     {"bad_rows", Json::array()},
-                  {"top_logprobs", Json::array()}, {"seed", nullptr}};
-    if (result.seed) reply["seed"] = *result.seed;
-    for (const BadRow& bad : result.bad_rows) reply["bad_rows"].push_back({bad.row, bad.reason});
-    for (const TopLogprobs& top : result.top_logprobs) {
-      reply["top_logprobs"].push_back({top.tokens, top.logprobs});
+    WARPLINE_ASSIGN_OR_RETURN(args.allowed_tokens, command.Matrix("allowed_tokens"));
+    WARPLINE_ASSIGN_OR_RETURN(args.allowed_bitmask, command.Matrix("allowed_bitmask"));
+    for (const Json& row : json.value("allowed_ids", Json::array())) {
+      args.allowed_ids.push_back(row.is_null() ? AllowedIds{.all = true}
+                                               : AllowedIds{.tokens = row});
     }
+    Read(json, "first_row", args.first_row);
+    Read(json, "skip_bad_rows", args.skip_bad_rows);
+    return absl::OkStatus();
+  }
+
+  Reply Sample(Command& command) {
+    SampleArgs args;
+    WARPLINE_RETURN_IF_ERROR(ReadRows(command, args));
+    WARPLINE_RETURN_IF_ERROR(ReadDistribution(command, args));
+    Read(command.json(), "seed", args.seed);
+    Read(command.json(), "row_seeds", args.row_seeds);
+    Read(command.json(), "step", args.step);
+    WARPLINE_ASSIGN_OR_RETURN(const SampleResult result, client_.Sample(args, command.options()));
+    Json reply = DescribeDistribution(result);
+    reply["tokens"] = result.tokens;
+    reply["seed"] = OrNull(result.seed);
+    return reply;
+  }
+
+  Reply Score(Command& command) {
+    ScoreArgs args;
+    WARPLINE_RETURN_IF_ERROR(ReadRows(command, args));
+    WARPLINE_RETURN_IF_ERROR(ReadDistribution(command, args));
+    Read(command.json(), "tokens", args.tokens);
+    WARPLINE_ASSIGN_OR_RETURN(const ScoreResult result, client_.Score(args, command.options()));
+    return DescribeDistribution(result);
+  }
+
+  Reply Top(Command& command) {
+    WARPLINE_ASSIGN_OR_RETURN(const std::optional<MatrixView> hidden, command.Matrix("hidden"));
+    TopArgs args{.hidden = hidden.value_or(MatrixView{})};
+    WARPLINE_RETURN_IF_ERROR(ReadRows(command, args));
+    Read(command.json(), "n", args.n);
+    WARPLINE_ASSIGN_OR_RETURN(const TopResult result, client_.Top(args, command.options()));
+    Json reply = DescribeRows(result);
+    reply["ids"] = result.ids;
+    reply["scores"] = Bits(result.scores);
     return reply;
   }
 
@@ -174,7 +250,16 @@ class Driver {
   }
 
   Reply Put(Command& command) {
-    return Keep(client_.Put(ReaderOf(command.json().at("matrix")), DType::kF16, command.options()));
+    const Json& json = command.json();
+    PutOptions put;
+    Read(json, "name", put.name);
+    for (const uint32_t bits : json.value("bias", Json::array()))
+      put.bias.push_back(std::bit_cast<float>(bits));
+    Read(json, "scale", put.scale);
+    Read(json, "soft_cap", put.soft_cap);
+    if (json.contains("path"))
+      return Keep(client_.PutFile(json.at("path"), put, command.options()));
+    return Keep(client_.Put(ReaderOf(json.at("matrix")), put, command.options()));
   }
 
   Reply Hold(Command& command) {

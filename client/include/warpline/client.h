@@ -121,25 +121,59 @@ class Client {
 
   absl::StatusOr<SampleResult> Sample(const SampleArgs& args,
                                       const CallOptions& options = {}) const;
+  absl::StatusOr<ScoreResult> Score(const ScoreArgs& args, const CallOptions& options = {}) const;
+  absl::StatusOr<TopResult> Top(const TopArgs& args, const CallOptions& options = {}) const;
   absl::StatusOr<GemmResult> Gemm(const GemmArgs& args, const CallOptions& options = {}) const;
 
   Pending<SampleResult> SampleAsync(SampleArgs args, const CallOptions& options = {},
                                     Pending<SampleResult>::Callback done = {}) const;
+  Pending<ScoreResult> ScoreAsync(ScoreArgs args, const CallOptions& options = {},
+                                  Pending<ScoreResult>::Callback done = {}) const;
+  Pending<TopResult> TopAsync(TopArgs args, const CallOptions& options = {},
+                              Pending<TopResult>::Callback done = {}) const;
   Pending<GemmResult> GemmAsync(GemmArgs args, const CallOptions& options = {},
                                 Pending<GemmResult>::Callback done = {}) const;
 
-  // Makes [N, K] weights resident on one replica; f32 is rounded to `f32_as`. The handle uploads
-  // them again to any replica that lacks them, so `matrix` must stay readable while calls use it.
-  // Weights(handle.id()) has no such need.
-  absl::StatusOr<Weights> Put(const MatrixView& matrix, DType f32_as = DType::kF16,
+  // Makes [N, K] weights resident.
+  //
+  // Without a name, they go to one replica. The handle uploads them again to any replica that lacks
+  // them, so `matrix` must stay readable while calls use it. Weights(handle.id()) has no such need.
+  //
+  // With a name, they go to every replica that answers. The handle refers to this version by id and
+  // never uploads it again, so it gives NOT_FOUND once the name has moved on and the version is
+  // freed. After a failure the name may have moved on some replicas; repeat the call.
+  absl::StatusOr<Weights> Put(const MatrixView& matrix, PutOptions put = {},
                               const CallOptions& options = {}) const;
-  absl::StatusOr<Weights> Put(MatrixReader matrix, DType f32_as = DType::kF16,
+  absl::StatusOr<Weights> Put(MatrixReader matrix, PutOptions put = {},
                               const CallOptions& options = {}) const;
 
+  // The same, from a .npy file, a .safetensors file as FILE[:TENSOR], or a Hugging Face checkpoint.
+  // A checkpoint's folder or index gives the model's head with its own bias, scale and soft cap,
+  // and it is an error for `put` to set one that the head has. With :TENSOR it gives that matrix
+  // alone.
+  absl::StatusOr<Weights> PutFile(const std::string& path, PutOptions put = {},
+                                  const CallOptions& options = {}) const;
+
   // A one-off operand for several calls of this client. It is sent when a replica first needs it,
-  // and dropped with the last copy of the handle, or when this process dies.
-  absl::StatusOr<Weights> Temporary(const MatrixView& matrix, DType f32_as = DType::kF16) const;
-  absl::StatusOr<Weights> Temporary(MatrixReader matrix, DType f32_as = DType::kF16) const;
+  // and dropped with the last copy of the handle, or when this process dies. It cannot have a name.
+  absl::StatusOr<Weights> Temporary(const MatrixView& matrix, PutOptions put = {}) const;
+  absl::StatusOr<Weights> Temporary(MatrixReader matrix, PutOptions put = {}) const;
+
+  // Short forms, for when PutOptions would set only `f32_as`.
+  absl::StatusOr<Weights> Put(const MatrixView& matrix, DType f32_as,
+                              const CallOptions& options = {}) const {
+    return Put(matrix, Rounding(f32_as), options);
+  }
+  absl::StatusOr<Weights> Put(MatrixReader matrix, DType f32_as,
+                              const CallOptions& options = {}) const {
+    return Put(std::move(matrix), Rounding(f32_as), options);
+  }
+  absl::StatusOr<Weights> Temporary(const MatrixView& matrix, DType f32_as) const {
+    return Temporary(matrix, Rounding(f32_as));
+  }
+  absl::StatusOr<Weights> Temporary(MatrixReader matrix, DType f32_as) const {
+    return Temporary(std::move(matrix), Rounding(f32_as));
+  }
 
   // Keeps the version that `id_or_name` has now, for several calls of this client, even if the name
   // moves. The handle's info() has its id and shape. Calls use only replicas that have this
@@ -148,9 +182,11 @@ class Client {
   absl::StatusOr<Weights> Hold(const std::string& id_or_name,
                                const CallOptions& options = {}) const;
 
-  // These two cover every replica that is connected.
+  // These two cover every replica that answers. Deleting an id removes the weights with all their
+  // names. Deleting a name removes the weights too, unless they have another name or were also put
+  // without one.
   absl::StatusOr<std::vector<TensorInfo>> List(const CallOptions& options = {}) const;
-  absl::Status Delete(const std::string& id, const CallOptions& options = {}) const;
+  absl::Status Delete(const std::string& id_or_name, const CallOptions& options = {}) const;
 
   // Describes one replica.
   absl::StatusOr<ServerInfo> Info(const CallOptions& options = {}) const;
@@ -161,6 +197,13 @@ class Client {
     void operator()(Impl* impl) const;
   };
   explicit Client(std::unique_ptr<Impl> impl);
+
+  // A designated initialiser here would give programs that use -Wextra a warning.
+  static PutOptions Rounding(DType f32_as) {
+    PutOptions put;
+    put.f32_as = f32_as;
+    return put;
+  }
 
   std::unique_ptr<Impl, Deleter> impl_;
 };

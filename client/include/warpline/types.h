@@ -40,12 +40,30 @@ struct MatrixReader {
   std::function<absl::Status(int64_t first_row, int64_t rows, void* out)> read;
 };
 
+// What goes with a matrix to make it a model's head, and what to call it. A token's logit is
+// soft_cap * tanh(scale * (sum + bias) / soft_cap), with each step left out when it is unset.
+struct PutOptions {
+  // With a name, the weights go to every replica, and the name moves to them on each.
+  std::string name;
+  std::vector<float> bias;  // Empty, or one for each row of the matrix.
+  std::optional<float> scale;
+  std::optional<float> soft_cap;
+  DType f32_as = DType::kF16;  // What an f32 matrix is rounded to: kF16 or kBF16.
+};
+
 struct TensorInfo {
   std::string id;
-  std::vector<std::string> names;  // From --preload.
+  std::vector<std::string> names;  // From --preload and from Put.
   DType dtype = DType::kF16;
   int64_t rows = 0;
   int64_t columns = 0;
+  bool has_bias = false;
+  std::optional<float> scale;
+  std::optional<float> soft_cap;
+  bool preloaded = false;
+  // Only Client::List sets these two. It gives the oldest copy and the latest use on any replica.
+  double age_seconds = 0;
+  std::optional<double> idle_seconds;  // Unset if no call has used them.
 };
 
 class WeightsSource;
@@ -91,6 +109,12 @@ struct AllowedIds {
   bool all = false;  // For a row with no restriction. `tokens` must then be empty.
 };
 
+// Which distribution log-probabilities and entropy describe.
+enum class LogprobsMode {
+  kRaw,        // The input's own, before any option applies.
+  kProcessed,  // The one that is drawn from, after every option.
+};
+
 // Each vector holds no value (off), one value for all rows, or one value for each row. In lists of
 // token ids, negative ones are padding.
 struct SampleArgs {
@@ -124,7 +148,63 @@ struct SampleArgs {
   std::vector<float> frequency_penalty;
   std::vector<float> presence_penalty;
 
+  // Asks for each token's log-probability, each row's entropy, and this many (0 to 32) of the
+  // likeliest tokens.
   std::optional<int32_t> logprobs;
+  // Raw if unset. Setting it asks for log-probabilities, as `logprobs = 0` does.
+  std::optional<LogprobsMode> logprobs_mode;
+  // Asks for the size of each row's kept set, and up to this many (0 to 1,024) of its tokens.
+  std::optional<int32_t> kept;
+};
+
+// Every field but `tokens` is as in SampleArgs. In raw mode, the options that shape the
+// distribution affect only the kept set.
+struct ScoreArgs {
+  std::optional<MatrixView> probs;
+  std::optional<MatrixView> logits;
+  std::optional<MatrixView> hidden;
+  Weights weights;
+
+  // Exactly one for each row. A negative one is padding, and has the log-probability 0.
+  std::vector<int64_t> tokens;
+
+  std::vector<int64_t> top_k;
+  std::vector<float> top_p;
+  std::vector<float> min_p;
+  std::vector<float> temperature;
+
+  uint64_t first_row = 0;
+  bool skip_bad_rows = false;
+
+  std::optional<MatrixView> allowed_tokens;
+  std::vector<AllowedIds> allowed_ids;
+  std::optional<MatrixView> allowed_bitmask;
+
+  std::vector<LogitBias> logit_bias;
+  std::vector<std::vector<int32_t>> prompt_tokens;
+  std::vector<std::vector<int32_t>> output_tokens;
+  std::vector<float> repetition_penalty;
+  std::vector<float> frequency_penalty;
+  std::vector<float> presence_penalty;
+
+  std::optional<int32_t> logprobs;
+  std::optional<LogprobsMode> logprobs_mode;
+  std::optional<int32_t> kept;
+};
+
+// Asks for the n largest logits of each row of hidden * transpose(weights). The fields after `n`
+// are as in SampleArgs.
+struct TopArgs {
+  MatrixView hidden;
+  Weights weights;
+  int32_t n = 10;  // 1 to 1,024.
+
+  uint64_t first_row = 0;
+  bool skip_bad_rows = false;
+
+  std::optional<MatrixView> allowed_tokens;
+  std::vector<AllowedIds> allowed_ids;
+  std::optional<MatrixView> allowed_bitmask;
 };
 
 struct BadRow {
@@ -137,6 +217,14 @@ struct TopLogprobs {
   std::vector<float> logprobs;
 };
 
+// The tokens that a row could have drawn, after every option.
+struct KeptSet {
+  int32_t count = 0;            // How many there are, however few are listed.
+  std::vector<int32_t> tokens;  // The likeliest of them, best first.
+  std::vector<float> logprobs;  // Processed, in either mode.
+};
+
+// A vector has an entry for each row, or none if it was not asked for.
 struct SampleResult {
   std::vector<int64_t> tokens;
   std::optional<uint64_t> seed;  // Unless the call had `row_seeds`.
@@ -144,7 +232,30 @@ struct SampleResult {
   std::vector<float> logprobs;
   std::vector<TopLogprobs> top_logprobs;
   Timing timing;
-  std::string weights;  // With `hidden`: the id that answered. Empty for a temporary.
+  std::string weights;         // With `hidden`: the id that answered. Empty for a temporary.
+  std::vector<float> entropy;  // In nats. It comes with `logprobs`.
+  std::vector<KeptSet> kept;
+};
+
+// As SampleResult. A row that was skipped has NaN in the first two.
+struct ScoreResult {
+  std::vector<float> logprobs;
+  std::vector<float> entropy;
+  std::vector<BadRow> bad_rows;
+  std::vector<TopLogprobs> top_logprobs;
+  std::vector<KeptSet> kept;
+  Timing timing;
+  std::string weights;
+};
+
+struct TopResult {
+  // Both are [rows, n], row-major, best first. A row with fewer than n results, as one that was
+  // skipped, ends in ids of -1 with scores of -inf.
+  std::vector<int32_t> ids;
+  std::vector<float> scores;
+  std::vector<BadRow> bad_rows;
+  Timing timing;
+  std::string weights;  // The id that answered. Empty for a temporary.
 };
 
 // C = A * transpose(B).

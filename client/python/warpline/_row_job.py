@@ -28,6 +28,8 @@ _LIST_SIZES = ("logprobs", "kept", "n")
 
 # What the server counts against its memory for each entry of such a list.
 _ENTRY_BYTES = 32
+# On the wire an entry takes up to 7 bytes, so this keeps a reply under gRPC's usual 4 MiB.
+_MAX_REPLY_BYTES = 500_000 * _ENTRY_BYTES
 # Half of what the server takes in one message, apart from tensors.
 _MAX_LIST_BYTES = 16 << 20
 
@@ -170,7 +172,8 @@ class RowJob:
         if list_bytes := [list(map(len, fields)) for fields in self._lists if len(fields) > 1]:
             sizes = row_bytes + np.sum(list_bytes, axis=0)
             return cut_uneven(sizes, min(self._piece_bytes, _MAX_LIST_BYTES))
-        return cut(self.row_count, row_bytes, self._piece_bytes)
+        room = min(self._piece_bytes, _MAX_REPLY_BYTES) if self._entries else self._piece_bytes
+        return cut(self.row_count, row_bytes, room)
 
     def request(self, rows: slice, weights: str | None) -> Parts:
         # Serialized messages that follow each other are read as one.

@@ -1,0 +1,155 @@
+// What Sample, Score and Top have in common: each takes a matrix, and answers for every row alone.
+#ifndef WARPLINE_CLIENT_CALLS_ROW_CALL_H_
+#define WARPLINE_CLIENT_CALLS_ROW_CALL_H_
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "client/calls/allowed_mask.h"
+#include "client/calls/row_fields.h"
+#include "client/calls/run_pieces.h"
+#include "client/weights/weights_source.h"
+#include "tensor/status_macros.h"
+
+namespace warpline::client {
+
+// Checks a call's arguments, cuts it into pieces, and joins their replies. `Operation` supplies
+// what is particular to the call:
+//
+//   Args, Message, Result       its types, the second being the request's proto message
+//   kName                       its name in errors
+//   MessageIn(RunRequest&)      where that message goes
+//   MakeResult(rows)            a result with room for every row
+//   Write(rows, Message&)       sets its own fields for a piece
+//   ResponseIn(RunResponse)     where the reply to that is
+//   Read(response, rows, Result&)
+//                               stores a piece's rows, and returns whether they were all there.
+//                               It runs on several threads at once, for different rows.
+template <typename Operation>
+class RowCall {
+ public:
+  using Args = typename Operation::Args;
+  using Message = typename Operation::Message;
+  using Result = typename Operation::Result;
+
+  static absl::StatusOr<Result> Run(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                                    const Operation& operation) {
+    const Args& args = operation.args;
+    WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
+    WARPLINE_RETURN_IF_ERROR(CheckMatrix(input.field, *input.matrix));
+    WARPLINE_RETURN_IF_ERROR(CheckLengths(args, input.matrix->rows));
+    const AllowedMask mask(args);
+    WARPLINE_RETURN_IF_ERROR(mask.CheckForm(Operation::kName));
+
+    const RowCall checked(*core, call, operation, input);
+    const bool hold =
+        input.is_hidden() && (mask.needs_vocabulary() || checked.CutRows(mask).several());
+    absl::StatusOr<Result> result;
+    WARPLINE_RETURN_IF_ERROR(
+        WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {
+          result = checked.RunWith(weights);
+          return result.status();
+        }));
+    return result;
+  }
+
+ private:
+  struct Input {
+    bool is_hidden() const { return tensor == &Message::mutable_hidden; }
+
+    const char* field;
+    const MatrixView* matrix;
+    v1::Tensor* (Message::*tensor)();
+  };
+
+  RowCall(ClientCore& core, CallContext& call, const Operation& operation, Input input)
+      : core_(core), call_(call), operation_(operation), args_(operation.args), input_(input) {}
+
+  static absl::StatusOr<Input> FindInput(const Args& args) {
+    if constexpr (HasDistribution<Args>) {
+      if (args.probs.has_value() + args.logits.has_value() + args.hidden.has_value() == 1) {
+        if (args.probs) return Input{"probs", &*args.probs, &Message::mutable_probs};
+        if (args.logits) return Input{"logits", &*args.logits, &Message::mutable_logits};
+        if (args.hidden) return Input{"hidden", &*args.hidden, &Message::mutable_hidden};
+      }
+      return absl::InvalidArgumentError(
+          absl::StrCat(Operation::kName, ": set exactly one of probs, logits and hidden"));
+    } else {
+      return Input{"hidden", &args.hidden, &Message::mutable_hidden};
+    }
+  }
+
+  Pieces CutRows(const AllowedMask& mask) const {
+    return {core_.options, input_.matrix->rows, RowBytes(*input_.matrix) + mask.row_bytes(),
+            ListBytes(args_), ReplyEntries(args_)};
+  }
+
+  absl::StatusOr<Request> MakeRequest(const Piece& piece, const AllowedMask& mask) const {
+    Request request;
+    request.message.set_priority(piece.priority);
+    Message& message = Operation::MessageIn(request.message);
+    request.Attach(call_, *input_.matrix, piece.rows, *(message.*input_.tensor)());
+    message.set_weights(piece.weights_id);
+    message.set_first_row(args_.first_row + piece.rows.first);
+    message.set_skip_bad_rows(args_.skip_bad_rows);
+    if (mask.given()) {
+      WARPLINE_RETURN_IF_ERROR(
+          mask.Attach(call_, piece.rows, request, *message.mutable_allowed_tokens()));
+    }
+    for (const AllowedIds& ids : Cut(args_.allowed_ids, piece.rows)) {
+      v1::AllowedIds& added = *message.add_allowed_ids();
+      AppendIds(ids.tokens, added.mutable_tokens());
+      added.set_all(ids.all);
+    }
+    operation_.Write(piece.rows, message);
+    return request;
+  }
+
+  // `weights` take the place of those in the arguments.
+  absl::StatusOr<Result> RunWith(const Weights& weights) const {
+    AllowedMask mask(args_);
+    if (!input_.is_hidden() || WeightsSource::HasShape(weights)) {
+      WARPLINE_RETURN_IF_ERROR(
+          mask.SetVocabulary(input_.is_hidden() ? weights.info().rows : input_.matrix->columns));
+    }
+    Result result = operation_.MakeResult(input_.matrix->rows);
+    std::mutex bad_rows_mutex;
+    const auto run = [&](StreamPool::Lease& lease,
+                         const Piece& piece) -> absl::StatusOr<PieceReply> {
+      WARPLINE_ASSIGN_OR_RETURN(Request request, MakeRequest(piece, mask));
+      WARPLINE_ASSIGN_OR_RETURN(const Reply reply, Exchange(call_, lease, std::move(request)));
+      const auto& response = Operation::ResponseIn(reply.message);
+      if (!operation_.Read(response, piece.rows, result)) {
+        return absl::FailedPreconditionError(
+            "the server did not return all that was asked for, so it is older than this client");
+      }
+      const std::lock_guard lock(bad_rows_mutex);
+      for (const v1::BadRow& bad : response.bad_rows()) {
+        const bool repeats = bad.reason().empty() && !result.bad_rows.empty();
+        result.bad_rows.push_back(
+            {bad.row(), repeats ? result.bad_rows.back().reason : bad.reason()});
+      }
+      return PieceReply{response.timing(), response.weights()};
+    };
+    Pieces pieces = CutRows(mask);
+    WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core_, call_, pieces, weights, run));
+    std::ranges::sort(result.bad_rows, {}, &BadRow::row);
+    result.timing = done.timing;
+    result.weights = std::move(done.weights);
+    return result;
+  }
+
+  ClientCore& core_;
+  CallContext& call_;
+  const Operation& operation_;
+  const Args& args_;
+  const Input input_;
+};
+
+}  // namespace warpline::client
+
+#endif  // WARPLINE_CLIENT_CALLS_ROW_CALL_H_
