@@ -25,7 +25,8 @@ sanitizer() {
 }
 
 server() {
-  python3 -m pytest -q tests/e2e/test_{api,api_errors,draw_spec,faults,heads,names,overload,real_rows,rounding,run_stream,score,screen,store,top}.py
+  python3 -m pytest -q tests/e2e/test_{api*,draw_spec,faults,heads,names,overload,real_rows}.py \
+    tests/e2e/test_{rounding,run_stream,score,screen,store,top}.py
 }
 
 soak() { python3 -m pytest -q -s tests/e2e/test_soak.py; }
