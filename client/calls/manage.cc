@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "client/calls/operations.h"
 #include "client/transport/exchange.h"
+#include "client/transport/target.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -20,8 +21,7 @@ constexpr size_t kSpareQuestions = 8;
 
 // How long to wait for addresses that are still connecting. A paused replica never finishes that.
 absl::Duration TimeToConnect(const std::string& target) {
-  const bool several = target.starts_with("dns:") || target.find(',') != std::string::npos;
-  return absl::Seconds(several ? 1 : 0);
+  return absl::Seconds(NamesSeveral(target) ? 1 : 0);
 }
 
 class Replicas {

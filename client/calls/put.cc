@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/calls/operations.h"
+#include "client/transport/target.h"
 #include "client/weights/weights_source.h"
 #include "tensor/status_macros.h"
 
@@ -38,7 +39,7 @@ absl::StatusOr<TensorInfo> PutOn(ClientCore& core, CallContext& call, const std:
 absl::StatusOr<std::set<std::string>> EveryReplica(ClientCore& core, CallContext& call) {
   WARPLINE_ASSIGN_OR_RETURN(std::set<std::string> replicas, FindReplicas(core, call));
   // A load balancer shows each connection one replica, so those that calls use may be others.
-  if (replicas.size() == 1) replicas.merge(core.streams.IdleReplicas());
+  if (!NamesSeveral(core.options.target)) replicas.merge(core.streams.IdleReplicas());
   return replicas;
 }
 

@@ -10,11 +10,35 @@ namespace {
 
 void AppendInteger(int64_t value, std::string& text) {
   char digits[24];
-  text.append(digits, std::to_chars(digits, std::end(digits), value).ptr);
+  text.append(digits, std::to_chars(digits, std::end(digits), value).ptr - digits);
 }
 
-// As "%.9g", in a fraction of printf's time. NaN never has a sign.
+// As "%.9g", for a magnitude from 0.001 up to 1e9, which is printed without an exponent. Printing
+// floats is most of the work of a command that lists many, and this is much faster than to_chars.
+void AppendOrdinary(double magnitude, std::string& text) {
+  // An f32 has 24 bits, and 10^11 adds 26, so these products are exact and it is rounded only once.
+  // No f32 is close enough below a power of ten to be rounded up to it.
+  int decimals = 0;
+  for (; magnitude < 1e8; ++decimals) magnitude *= 10;
+  int64_t rest = std::llrint(magnitude);
+  for (; decimals > 0 && rest % 10 == 0; --decimals) rest /= 10;
+
+  char digits[16];
+  char* first = std::end(digits);
+  for (int place = 0; rest > 0 || place <= decimals; ++place, rest /= 10) {
+    if (place == decimals && place > 0) *--first = '.';
+    *--first = static_cast<char>('0' + rest % 10);
+  }
+  text.append(first, std::end(digits) - first);
+}
+
+// As "%.9g". NaN never has a sign.
 void AppendFloat(float value, std::string& text) {
+  if (const double magnitude = std::abs(value); magnitude >= 1e-3 && magnitude < 1e9) {
+    if (value < 0) text += '-';
+    AppendOrdinary(magnitude, text);
+    return;
+  }
   char digits[24];
   const double shown = std::isnan(value) ? NAN : value;
   text.append(digits,
@@ -68,6 +92,7 @@ Lines LinesOf(const ScoreResult& result) {
 
 Lines LinesOf(const TopResult& result, int32_t n) {
   std::string text;
+  text.reserve(result.ids.size() * sizeof("123456=-1.23456789"));
   for (size_t start = 0; start < result.ids.size(); start += n) {
     for (size_t i = start; i < start + n && result.ids[i] >= 0; ++i) {
       if (i > start) text += '\t';

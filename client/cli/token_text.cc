@@ -46,9 +46,16 @@ class TokenReader {
   absl::StatusOr<std::vector<int32_t>> Finish() && {
     WARPLINE_RETURN_IF_ERROR(Add('\n'));
     if (count_ == rows_) return std::move(tokens_);
-    const char* hint = "";
-    if (count_ == rows_ + 1) hint = ". If the first is a column's name, remove it";
-    if (count_ > rows_ + 1 && count_ == most_on_a_line_ * rows_) hint = ". Keep one column";
+    std::string hint;
+    if (lines_with_ids_ == rows_) {
+      hint =
+          absl::StrCat(". Line ", crowded_line_,
+                       " has more than one: keep one column, with no separators inside a number");
+    } else if (count_ == rows_ + 1) {
+      hint = ". If the first is a column's name, remove it";
+    } else if (count_ < rows_) {
+      hint = skipped_;
+    }
     return absl::InvalidArgumentError(
         absl::StrCat("has ", count_, " ids for ", rows_, " rows; give one for each row", hint));
   }
@@ -64,12 +71,19 @@ class TokenReader {
     // Such as "token", or the "array" and "tensor" that Python prints.
     const bool is_heading =
         !number && count_ == 0 && std::ranges::none_of(word, absl::ascii_isdigit);
-    if (is_heading) return absl::OkStatus();
+    if (is_heading) {
+      if (!word.empty()) {
+        skipped_ =
+            absl::StrCat(". '", Printable(word), "' on line ", line_, " was taken for a heading");
+      }
+      return absl::OkStatus();
+    }
     if (!number || !std::isfinite(*number) || *number != std::floor(*number) ||
         *number > INT32_MAX) {
       return NotAnId(word);
     }
-    most_on_a_line_ = std::max(most_on_a_line_, ++on_this_line_);
+    if (++on_this_line_ == 1) ++lines_with_ids_;
+    if (on_this_line_ == 2 && crowded_line_ == 0) crowded_line_ = line_;
     if (++count_ <= rows_) tokens_.push_back(static_cast<int32_t>(std::max(*number, -1.0)));
     return absl::OkStatus();
   }
@@ -91,8 +105,12 @@ class TokenReader {
   std::string word_;
   int64_t line_ = 1;
   int64_t on_this_line_ = 0;
-  int64_t most_on_a_line_ = 0;
   bool in_comment_ = false;
+
+  // These explain a wrong count.
+  int64_t lines_with_ids_ = 0;
+  int64_t crowded_line_ = 0;  // The first with several ids.
+  std::string skipped_;       // Describes the last word of the heading.
 };
 
 }  // namespace

@@ -90,6 +90,10 @@ absl::Status CheckTarget(absl::string_view target) {
   return status;
 }
 
+bool NamesSeveral(absl::string_view target) {
+  return absl::StartsWith(target, "dns:") || absl::StrContains(target, ',');
+}
+
 bool IsLocal(absl::string_view target) {
   return IsUnix(target) || std::ranges::any_of(Parse(target).replicas, IsLoopback);
 }

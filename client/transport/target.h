@@ -13,6 +13,9 @@ absl::Status CheckTarget(absl::string_view target);
 // Whether the target is a Unix socket or names a loopback address, which no proxy can reach.
 bool IsLocal(absl::string_view target);
 
+// Whether the target is written for several replicas: with dns:, or as a list.
+bool NamesSeveral(absl::string_view target);
+
 }  // namespace warpline::client
 
 #endif  // WARPLINE_CLIENT_TRANSPORT_TARGET_H_

@@ -119,6 +119,7 @@ absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
   Describe(content, create, *create.message.mutable_create_temporary());
   WARPLINE_ASSIGN_OR_RETURN(const Reply created, Exchange(call, owner, std::move(create)));
   owner.set_idle(false);
+  WARPLINE_RETURN_IF_ERROR(CheckUnderstood(content.put, FromProto(created.message.put().tensor())));
   const std::string& id = created.message.put().tensor().id();
   if (content.rows == 0 || content.columns == 0) return id;
 

@@ -110,7 +110,9 @@ def test_tokens_that_are_typed_piped_or_in_safetensors(run, tmp_path):
 BAD_TOKENS = {
     "has 0 ids for 6 rows": b"",
     "has 7 ids for 6 rows; give one for each row. If the first is a column's name": b"0\n" + LINES,
-    "Keep one column": b",token\n" + b"0,5\n" * 6,
+    "Line 2 has more than one": b",token\n" + b"0,5\n" * 6,
+    "Line 6 has more than one": LINES.replace(b"10", b'"1,000"'),
+    "'N/A' on line 2 was taken for a heading": b"token\nN/A" + LINES[1:],
     "line 1: '-0.5' is not a token id; if the ids are the first column": b"5\t-0.5\n" * 6,
     "line 2: 'the' is not a token id": b"5\nthe\n",
     "line 1: '0x10' is not": b"0x10\n" + LINES,

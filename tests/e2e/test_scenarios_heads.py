@@ -295,11 +295,28 @@ def test_a_restarted_replica_gets_the_next_version(connect, start_server):
         assert [ids_on(server) for server in servers] == [[], []]
 
 
-def test_a_paused_replica_does_not_hold_up_a_name(connect, start_server):
+def test_a_name_is_put_again_on_a_lone_server_that_restarted(connect, start_server):
+    server = start_server()
+    with connect(server.target, **CUT) as client:
+        head = client.put(MATRIX, name="head")
+        client.top(HIDDEN, head)
+        server.kill()
+        server = start_server("--listen", server.target)
+        with pytest.raises(warpline.NotFoundError):
+            client.top(HIDDEN[:1], head)
+        client.put(MATRIX, name="head")
+    assert names_on(server) == {"head": head.id}
+
+
+def test_a_paused_replica_misses_a_name_and_gets_the_next(connect, start_server):
     servers = [start_server(), start_server()]
-    with paused(servers[1]), connect(target_of(servers)) as client:
-        head = client.put(MATRIX, name="head", timeout=30)
-    assert names_on(servers[0]) == {"head": head.id}
+    with connect(target_of(servers)) as client:
+        client.put(MATRIX, name="head")
+        with paused(servers[1]):
+            second = client.put(-MATRIX, name="head", timeout=8)
+        assert names_on(servers[0]) == {"head": second.id}
+        third = client.put(MATRIX, name="head", **STEPS)
+    assert [names_on(server) for server in servers] == [{"head": third.id}] * 2
 
 
 def test_a_replica_that_refuses_a_name_is_reported(connect, start_server, tmp_path):
