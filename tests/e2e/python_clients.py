@@ -8,14 +8,20 @@ import threading
 import warpline
 
 FORMS = ["blocking", "asyncio"]
+_STARTING = threading.Lock()
 
 
 @functools.cache
-def _loop():
+def _start_loop():
     """It keeps running between calls, as an application's does."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _loop():
+    with _STARTING:  # Otherwise threads that come together would each start their own.
+        return _start_loop()
 
 
 def wait_for(coroutine):

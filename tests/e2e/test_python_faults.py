@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 import warpline
 from harness import ROOT
 from python_clients import FORMS, connect
-from scenarios import in_background, one_hot
+from scenarios import in_background, one_hot, paused, within
 from scripted import BUSY, Failure
 from warpline import _wire
 from warpline.v1 import warpline_pb2 as pb
@@ -129,6 +130,20 @@ def test_a_stuck_write_does_not_keep_the_process(form, ending, start_server, tmp
         assert run_program(program, server.target, server.pid, form, ending) == "late\nlate\n"
     finally:
         server.kill()
+
+
+@pytest.mark.long
+def test_a_server_that_freezes_while_it_is_being_probed_is_given_up_on(start_server):
+    server = start_server()
+    with warpline.Client(server.target, connections=1, retry_for=1) as client:
+        client.sample(PROBS)
+        with paused(server):
+            late = in_background(client.sample, PROBS)
+            time.sleep(1.7)  # The client now tries a new connection.
+        late.result()
+        time.sleep(0.5)  # That has worked, and the client waits before it counts the replicas.
+        with paused(server), within(36), pytest.raises(warpline.UnavailableError):
+            client.sample(PROBS)
 
 
 def test_cancelling_a_task_cancels_its_rpc(scripted):

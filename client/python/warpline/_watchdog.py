@@ -157,7 +157,9 @@ class Watchdog:
         self._unanswered_since = math.inf
         # The slower the link, the further apart two live replicas may connect.
         await call.sleep(_TIME_TO_CONNECT + 3 * (time.monotonic() - opened), "replicas connect")
+        self._unanswered_since = time.monotonic()  # The target may have frozen since it answered.
         live = await census(call, route)
+        self._unanswered_since = math.inf
         self._replicas = len(live)
 
         # A connection keeps its order. So if every live replica answers a later probe while an
