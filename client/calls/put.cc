@@ -73,8 +73,7 @@ absl::StatusOr<Weights> PutOnAll(ClientCore& core, CallContext& call,
                                  const WeightsContent& content) {
   const std::string& name = content.put.name;
   std::map<std::string, TensorInfo> done;
-  const absl::Status status =
-      core.Retry(call, [&] { return PutOnTheRest(core, call, content, done); });
+  absl::Status status = core.Retry(call, [&] { return PutOnTheRest(core, call, content, done); });
   if (done.empty()) return status;
   if (!status.ok()) {
     return absl::Status(status.code(),

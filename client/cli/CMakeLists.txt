@@ -1,7 +1,10 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
+# Apart from the rest, so that it can be fuzzed without building the client.
 warpline_library(token_text SOURCES token_text.cc PUBLIC warpline_tensor)
+# clang-tidy borrows this file's flags for its neighbours, which are compiled as one unit.
+target_include_directories(warpline_token_text PRIVATE ../include)
 
 warpline_library(commands
   SOURCES bench.cc console.cc gemm.cc given_tokens.cc lines.cc load.cc matrix_file.cc output_file.cc

@@ -224,7 +224,7 @@ void AddPut(CLI::App& app, PutFlags& flags) {
       ->required();
   AddText(app, "--name", "NAME", flags.name,
           "Put them on every replica, and move this name to them");
-  AddText(app, "--bias", "FILE", flags.bias, "[N] values to add to the sums");
+  AddText(app, "--bias", "FILE[:TENSOR]", flags.bias, "[N] values to add to the sums");
   AddFactor(app, "--scale", "S", flags.scale, "Then multiply by S");
   AddFactor(app, "--soft-cap", "C", flags.soft_cap, "Then take C * tanh(x / C)");
   AddDType(app, flags.dtype, "Round to this type. By default f32 and f64 become f16");

@@ -19,6 +19,7 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <utility>
@@ -48,7 +49,7 @@ DType TypeNamed(const std::string& name) {
        {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64, DType::kBool}) {
     if (name == TraitsOf(dtype).name) return dtype;
   }
-  return DType{};
+  throw std::invalid_argument("no type is called " + name);
 }
 
 // Reads the file anew each time, so that a test can change a matrix after it was put.
@@ -168,7 +169,8 @@ class Driver {
  public:
   explicit Driver(Client client) : client_(std::move(client)) {}
 
-  Reply Run(Command command) {
+  Reply Run(const Json& json) {
+    Command command(json);
     const std::map<std::string, Reply (Driver::*)(Command&)> operations = {
         {"sample", &Driver::Sample},   {"score", &Driver::Score}, {"top", &Driver::Top},
         {"gemm", &Driver::Gemm},       {"put", &Driver::Put},     {"hold", &Driver::Hold},
@@ -349,7 +351,7 @@ void Serve(const Json& options) {
   std::cin.tie(nullptr);  // Or reading would flush the output, without its lock.
   for (std::string line; std::getline(std::cin, line);) {
     threads.emplace_back([&, command = Json::parse(line)] {
-      const Reply reply = driver.Run(Command(command));
+      const Reply reply = driver.Run(command);
       const std::lock_guard lock(output);
       Print(command.at("tag"), reply);
     });
