@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Reserve(const WeightsShape
                ? Retryable(absl::ResourceExhaustedError(message))
                : absl::ResourceExhaustedError(message + "; delete some weights");
   }
-  const auto weights = std::make_shared<Weights>(shape, memory_, std::move(range));
+  auto weights = std::make_shared<Weights>(shape, memory_, std::move(range));
   weights->one_off = end == Arena::End::kHigh;
   return weights;
 }

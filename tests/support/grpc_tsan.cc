@@ -6,10 +6,15 @@
 
 #include <dlfcn.h>
 #include <grpc/grpc.h>
-#include <sanitizer/tsan_interface.h>
 
 #include <memory>
 #include <utility>
+
+// From <sanitizer/tsan_interface.h>, which clang-tidy's package lacks.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" void __tsan_acquire(void* address);
+extern "C" void __tsan_release(void* address);
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace {
 
