@@ -8,4 +8,9 @@ if(WARPLINE_CUDA)
                    PUBLIC warpline_gemm_cuda)
   # This file repeats the sampler's edits to the bit, so it may not fuse a multiply with an add.
   set_source_files_properties(cuda/exact.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
+  # Hopper's warp-group products need code that runs on Hopper alone. The driver prefers it there.
+  if("90" IN_LIST WARPLINE_CUDA_ARCHITECTURES)
+    set_source_files_properties(cuda/rough.cu PROPERTIES
+                                COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  endif()
 endif()

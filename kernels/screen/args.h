@@ -12,7 +12,7 @@
 
 namespace warpline::kernels {
 
-inline constexpr int kMaxScreenedRows = 32;  // In a launch.
+inline constexpr int kMaxScreenedRows = 64;  // In a launch.
 inline constexpr int kMaxScreenedTopK = 1024;
 inline constexpr int kMaxScreenedWidth = 16384;
 
@@ -81,10 +81,13 @@ struct ScreenArgs {
       nullptr;  // [sample.rows, head.width], dense, of head.dtype, 16-byte aligned.
   // The launch that will follow. It has up to kMaxScreenedRows rows of f32 logits, the head's
   // vocabulary, and a `row_stride` that is a multiple of 4. Its `input` is where the sums go, and
-  // is 256-byte aligned. Its `host_params` and its outputs are not used. Each row of sums may be
-  // written up to the next multiple of 4.
+  // is 256-byte aligned. Its outputs are not used, and its `host_params`, which may be null, only
+  // serve to choose `bits`. Each row of sums may be written up to the next multiple of 4.
   SampleArgs sample;
   ScreenReport* reports = nullptr;  // One a row. Only written, so it may be pinned host memory.
+  // How many bits of each code to read, from 6 to 8. Fewer are quicker to read, but leave more
+  // candidates. With 0 the back end chooses. No answer depends on it.
+  int bits = 0;
 
   constexpr int rows() const { return static_cast<int>(sample.rows); }
   constexpr const uint16_t* hidden_row(int row) const {

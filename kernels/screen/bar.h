@@ -50,13 +50,26 @@ WARPLINE_SHARED float Larger(float kept, float other) {
 #endif
 }
 
+// NaN if either is.
+WARPLINE_SHARED float LargerOrNan(float kept, float other) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(kept) : "f"(other));
+  return kept;
+#else
+  return other > kept || std::isnan(other) ? other : kept;
+#endif
+}
+
 // The largest biased sums of a segment.
 struct SegmentBest {
   WARPLINE_SHARED void Add(const Estimate& estimate, float bias, bool plain) {
-    // A NaN counts as infinity, so that it is not lost.
-    const float biased = estimate.upper + bias;
-    upper = Larger(upper, biased < INFINITY ? biased : INFINITY);
-    guess = Larger(guess, plain ? estimate.guess + bias : -INFINITY);
+    upper = LargerOrNan(upper, estimate.upper + bias);
+    if (plain) guess = Larger(guess, estimate.guess + bias);
+  }
+
+  WARPLINE_SHARED void Add(const SegmentBest& other) {
+    upper = LargerOrNan(upper, other.upper);
+    guess = Larger(guess, other.guess);
   }
 
   float upper = -INFINITY;  // Of all tokens: even a banned one can make its row bad.

@@ -88,10 +88,10 @@ WARPLINE_SHARED Column ChooseColumn(const Quantiles& own, const Quantiles& whole
 
 // ---- Tokens ----
 
-// Calls `store(column, code)` for each of the padded width's columns.
-template <typename Team, typename Store>
-WARPLINE_SHARED TokenNorms RoundToken(const ScreenedHead& head, int64_t token, Team& team,
-                                      Store store) {
+// Writes the token's norms, and a code for each of the padded width's columns to `codes`.
+template <typename Team>
+WARPLINE_SHARED void RoundToken(const ScreenedHead& head, int64_t token, Team& team,
+                                int8_t* codes) {
   const Format format = head.format();
   const Column* columns = format.columns(head.screen);
   const uint16_t* row = head.row(token < head.tokens ? token : head.tokens - 1);
@@ -115,40 +115,53 @@ WARPLINE_SHARED TokenNorms RoundToken(const ScreenedHead& head, int64_t token, T
   const uint16_t step_bits = RaiseToBF16(bounded ? largest / kMaxCode : 0);
   const double step = BF16ToFloat(step_bits);
   const double per_step = 1 / step;
-  double error_squares = 0;
-  double code_squares = 0;
-  team.ForEach(format.padded_width(), [&](int k) {
-    const double value = bounded && k < head.width ? centred(k) : 0;
-    const double code = rint(value * per_step);
-    error_squares += Square(value - code * step);
-    code_squares += code * code;
-    store(k, static_cast<int8_t>(code));
+  double error_squares[kBitChoices] = {};
+  double code_squares[kBitChoices] = {};
+  team.ForEach(format.padded_width() - head.width, [&](int k) { codes[head.width + k] = 0; });
+  team.ForEach(head.width, [&](int k) {
+    const double value = bounded ? centred(k) : 0;
+    const int code = static_cast<int>(rint(value * per_step));
+    codes[k] = static_cast<int8_t>(code);
+    for (int i = 0; i < kBitChoices; ++i) {
+      const double read = (code & -CodesAlike(kFewestBits + i)) + CodeOffset(kFewestBits + i);
+      error_squares[i] += Square(value - read * step);
+      code_squares[i] += read * read;
+    }
   });
-  team.Add(error_squares, code_squares);
-  return {.step = step_bits,
-          .errors = RaiseToBF16(sqrt(error_squares)),
-          .codes = RaiseToBF16(sqrt(code_squares) * step),
+  for (int i = 0; i < kBitChoices; ++i) {
+    team.Add(error_squares[i], code_squares[i]);
+    team.ForEach(1, [&](int) {
+      format.norms(head.screen, kFewestBits + i)[token] = {
+          .step = step_bits,
+          .errors = RaiseToBF16(sqrt(error_squares[i])),
+          .codes = RaiseToBF16(sqrt(code_squares[i]) * step),
           .weights = RaiseToBF16(bounded ? weights : INFINITY)};
+    });
+  }
 }
 
 // ---- Hidden rows ----
 
 // A hidden row's side of the bound. Each `per_x` multiplies the token's `x` in TokenNorms.
 struct alignas(16) RowFactors {
-  float base;  // The row's product with the centres.
-  float step;  // What one unit of the row's codes is worth.
+  // If not, the row must take the dense path.
+  WARPLINE_SHARED bool usable() const { return step > 0; }
+
+  float base;    // The row's product with the centres.
+  float step;    // What one unit of the row's codes is worth.
+  float offset;  // The rounded row's product with CodeOffset in every column.
   float per_step;
   float per_errors;
   float per_codes;
   float per_weights;
   float doubt_per_step;  // Five standard deviations of a rough sum, if errors are random.
-  int32_t usable;        // 0 if the row must take the dense path.
 };
 
-// Calls `store(column, code)` for each of the padded width's columns.
+// For a launch that reads `bits` of each token's codes. Calls `store(column, code)` for each of the
+// padded width's columns.
 template <typename Team, typename Store>
 WARPLINE_SHARED RowFactors RoundHiddenRow(const ScreenedHead& head, const Column* columns,
-                                          const uint16_t* row, Team& team, Store store) {
+                                          const uint16_t* row, int bits, Team& team, Store store) {
   const Format format = head.format();
   const auto hidden = [&](int k) { return Widen(head.dtype, row[k]); };
   const auto scaled = [&](int k) { return hidden(k) * columns[k].spread; };
@@ -176,6 +189,7 @@ WARPLINE_SHARED RowFactors RoundHiddenRow(const ScreenedHead& head, const Column
   const double per_step = 1.0 / step;
   double clipped_squares = 0;
   double beyond = 0;
+  double codes = 0;
   double error_squares = 0;
   team.ForEach(format.padded_width(), [&](int k) {
     const double value = k < head.width ? scaled(k) : 0;
@@ -184,18 +198,22 @@ WARPLINE_SHARED RowFactors RoundHiddenRow(const ScreenedHead& head, const Column
     clipped_squares += clipped * clipped;
     beyond += fabs(value) - clipped;
     error_squares += Square(value - code * step);
+    codes += code;
     store(k, static_cast<int16_t>(code));
   });
-  team.Add(base, beyond, clipped_squares, error_squares);
+  team.Add(base, beyond, clipped_squares, error_squares, codes);
+  const double offset = codes * step * CodeOffset(bits);
+  // Weights that equal their centre all err by CodeOffset, which is not random.
+  const double doubt = 1.45 * norm * CodesAlike(bits) + (offset > 0 ? offset : 0);
   const double dense_rounding = (head.width + 64) * 1.25 * 0x1p-23;
   return {.base = static_cast<float>(base),
           .step = step,
-          .per_step = Raise(beyond / 2),
+          .offset = static_cast<float>(offset),
+          .per_step = Raise(beyond * CodesAlike(bits) / 2),
           .per_errors = Raise(sqrt(clipped_squares)),
-          .per_codes = Raise(sqrt(error_squares) + norm * 0x1p-19),
+          .per_codes = Raise(sqrt(error_squares) + norm * 0x1p-18),
           .per_weights = Raise(norm * dense_rounding),
-          .doubt_per_step = static_cast<float>(1.45 * norm),
-          .usable = 1};
+          .doubt_per_step = static_cast<float>(doubt)};
 }
 
 // ---- Sums ----
@@ -205,14 +223,14 @@ struct Estimate {
   float guess;  // It is very likely at least this. No answer depends on that.
 };
 
-// `product` is that of the token's codes and the row's.
+// `product` is that of the row's codes and the token's, whose unread bits count as zeros.
 WARPLINE_SHARED Estimate EstimateSum(float product, TokenNorms token, const RowFactors& row) {
   const float step = BF16ToFloat(token.step);
-  const float rough = step * row.step * product + row.base;
-  const float rounding = BF16ToFloat(token.weights) * row.per_weights;
-  const float bound = rounding + step * row.per_step + BF16ToFloat(token.errors) * row.per_errors +
-                      BF16ToFloat(token.codes) * row.per_codes;
-  return {rough + bound, rough - step * row.doubt_per_step - rounding / 8};
+  const float rough = step * (row.step * product + row.offset) + row.base;
+  const float weights = BF16ToFloat(token.weights);
+  return {.upper = rough + step * row.per_step + BF16ToFloat(token.errors) * row.per_errors +
+                   BF16ToFloat(token.codes) * row.per_codes + weights * row.per_weights,
+          .guess = rough - step * row.doubt_per_step - weights / 8 * row.per_weights};
 }
 
 }  // namespace warpline::kernels::screen

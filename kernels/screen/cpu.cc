@@ -45,6 +45,7 @@ class Launch {
       : args_(args),
         pool_(pool),
         format_(args.head.format()),
+        bits_(args.bits == 0 ? kCodeBits : args.bits),
         rows_(args.rows()),
         hidden_codes_(args.rows() * format_.padded_width()) {}
 
@@ -56,8 +57,8 @@ class Launch {
       int16_t* codes = &hidden_codes_[index * format_.padded_width()];
       row.factors =
           RoundHiddenRow(args_.head, format_.columns(args_.head.screen), args_.hidden_row(index),
-                         team, [&](int column, int16_t code) { codes[column] = code; });
-      if (row.factors.usable == 0 || !ScreenServes(params)) return false;
+                         bits_, team, [&](int column, int16_t code) { codes[column] = code; });
+      if (!row.factors.usable() || !ScreenServes(params)) return false;
 
       const RowOptions options(args_, params);
       row.best.resize(format_.segments());
@@ -122,10 +123,10 @@ class Launch {
   void BoundSegment(int segment) {
     const int first = segment * kSegmentTokens;
     const int end = EndOf(segment);
-    const TokenNorms* norms = format_.norms(args_.head.screen);
+    const TokenNorms* norms = format_.norms(args_.head.screen, bits_);
     float products[kMaxScreenedRows][kSegmentTokens];
     MultiplySegment(format_.codes(args_.head.screen) + int64_t{first} * format_.padded_width(),
-                    hidden_codes_.data(), args_.rows(), format_.padded_width(), products);
+                    bits_, hidden_codes_.data(), args_.rows(), format_.padded_width(), products);
     for (int index = 0; index < args_.rows(); ++index) {
       Row& row = rows_[index];
       float* sums = args_.sums(index);
@@ -152,6 +153,7 @@ class Launch {
 
     const float* uppers = args_.sums(index);
     for (int segment = 0; segment < format_.segments(); ++segment) {
+      if (std::ssize(row.candidates) > CandidateLimit(args_.head)) return;
       if (!row.bar.Passes(options.Value(row.best[segment].upper, row.plain[segment] != 0)))
         continue;
       for (int token = segment * kSegmentTokens; token < EndOf(segment); ++token) {
@@ -199,6 +201,7 @@ class Launch {
   const ScreenArgs& args_;
   ThreadPool& pool_;
   const Format format_;
+  const int bits_;  // Fewer save nothing here. They give the candidates that a GPU would have.
   std::vector<Row> rows_;
   std::vector<int16_t> hidden_codes_;
 };
@@ -227,8 +230,7 @@ void BuildScreenOnCpu(const BuildScreenArgs& args, ThreadPool& pool) {
     const int64_t token = args.first + index;
     int8_t* codes = format.codes(head.screen) + token * format.padded_width();
     screen::Alone team;
-    format.norms(head.screen)[token] = screen::RoundToken(
-        head, token, team, [&](int column, int8_t code) { codes[column] = code; });
+    screen::RoundToken(head, token, team, codes);
   });
 }
 

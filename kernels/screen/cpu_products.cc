@@ -27,9 +27,11 @@ using Ints = hn::RepartitionToWide<Shorts>;
 using Floats = hn::Rebind<float, Ints>;
 
 template <int kRows>
-HWY_INLINE void MultiplyTile(const int8_t* codes, const int16_t* hidden, int width, int token,
-                             float (*products)[kSegmentTokens]) {
+HWY_INLINE void MultiplyTile(const int8_t* codes, int bits, const int16_t* hidden, int width,
+                             int token, float (*products)[kSegmentTokens]) {
   const Shorts d;
+  const hn::Rebind<int8_t, Shorts> bytes;
+  const auto mask = hn::Set(d, -CodesAlike(bits));
   codes += token * width;
   for (int first = 0; first < width; first += kSpan) {
     // Some processors keep the products of odd columns apart.
@@ -42,8 +44,7 @@ HWY_INLINE void MultiplyTile(const int8_t* codes, const int16_t* hidden, int wid
       for (int j = 0; j < kTileTokens; ++j) {
         // The tile after the next is fetched in the order in which it lies in memory.
         hwy::Prefetch(codes + kTileTokens * (2 * width + k) + j * hn::Lanes(d));
-        const auto right =
-            hn::PromoteTo(d, hn::LoadU(hn::Rebind<int8_t, Shorts>(), codes + j * width + k));
+        const auto right = hn::And(hn::PromoteTo(d, hn::LoadU(bytes, codes + j * width + k)), mask);
 #pragma GCC unroll 4
         for (int i = 0; i < kRows; ++i) {
           const int at = i * kTileTokens + j;
@@ -62,21 +63,21 @@ HWY_INLINE void MultiplyTile(const int8_t* codes, const int16_t* hidden, int wid
 }
 
 template <int kRows = kTileRows>
-void MultiplyStrip(const int8_t* codes, const int16_t* hidden, int rows, int width,
+void MultiplyStrip(const int8_t* codes, int bits, const int16_t* hidden, int rows, int width,
                    float (*products)[kSegmentTokens]) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return MultiplyStrip<kRows - 1>(codes, hidden, rows, width, products);
+    if (rows < kRows) return MultiplyStrip<kRows - 1>(codes, bits, hidden, rows, width, products);
   }
   for (int token = 0; token < kSegmentTokens; token += kTileTokens) {
-    MultiplyTile<kRows>(codes, hidden, width, token, products);
+    MultiplyTile<kRows>(codes, bits, hidden, width, token, products);
   }
 }
 
-void Multiply(const int8_t* codes, const int16_t* hidden, int rows, int width,
+void Multiply(const int8_t* codes, int bits, const int16_t* hidden, int rows, int width,
               float (*products)[kSegmentTokens]) {
   for (int row = 0; row < rows; ++row) std::fill_n(products[row], kSegmentTokens, 0.0F);
   for (int row = 0; row < rows; row += kTileRows) {
-    MultiplyStrip(codes, hidden + row * width, rows - row, width, products + row);
+    MultiplyStrip(codes, bits, hidden + row * width, rows - row, width, products + row);
   }
 }
 
@@ -89,9 +90,9 @@ namespace warpline::kernels::screen {
 
 HWY_EXPORT(Multiply);
 
-void MultiplySegment(const int8_t* codes, const int16_t* hidden, int rows, int width,
+void MultiplySegment(const int8_t* codes, int bits, const int16_t* hidden, int rows, int width,
                      float (*products)[kSegmentTokens]) {
-  HWY_DYNAMIC_DISPATCH(Multiply)(codes, hidden, rows, width, products);
+  HWY_DYNAMIC_DISPATCH(Multiply)(codes, bits, hidden, rows, width, products);
 }
 
 }  // namespace warpline::kernels::screen

@@ -7,10 +7,10 @@
 
 namespace warpline::kernels::screen {
 
-// Multiplies the codes of a segment's tokens by those of `rows` hidden rows. Both are row-major,
-// and `width` is whole chunks. The integer sums are exact; adding them up in f32 rounds 12 times at
-// most.
-void MultiplySegment(const int8_t* codes, const int16_t* hidden, int rows, int width,
+// Multiplies the first `bits` of a segment's codes by the codes of `rows` hidden rows. Both are
+// row-major, and `width` is whole chunks. The integer sums are exact; adding them up in f32 rounds
+// 12 times at most.
+void MultiplySegment(const int8_t* codes, int bits, const int16_t* hidden, int rows, int width,
                      float (*products)[kSegmentTokens]);
 
 }  // namespace warpline::kernels::screen

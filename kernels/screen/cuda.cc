@@ -10,9 +10,17 @@
 
 namespace warpline::kernels {
 namespace screen {
+namespace {
+
+std::span<const RowParams> HostRows(const SampleArgs& args) {
+  return {args.host_params, static_cast<size_t>(args.host_params == nullptr ? 0 : args.rows)};
+}
+
+}  // namespace
 
 Workspace::Workspace(const ScreenArgs& args, void* memory)
-    : quads(*std::ranges::lower_bound(kQuadCounts, DivideUp(args.rows(), 4))) {
+    : quads(*std::ranges::lower_bound(kQuadCounts, DivideUp(args.rows(), 4))),
+      bits(args.bits == 0 ? QuickestBits(args.head, HostRows(args.sample)) : args.bits) {
   const auto take = [&]<typename T>(T*& array, int64_t count) {
     if (memory != nullptr) array = reinterpret_cast<T*>(static_cast<std::byte*>(memory) + bytes);
     bytes += RoundUp(count * sizeof(T), 256);
@@ -34,6 +42,15 @@ absl::Status CheckShape(const ScreenedHead& head) {
       " rows, whose length is a multiple of 8 up to ", kMaxScreenedWidth));
 }
 
+// Whether Rough has warp-group products on the current device.
+bool OnHopper() {
+  int device = 0;
+  int major = 0;
+  return cudaGetDevice(&device) == cudaSuccess &&
+         cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess &&
+         major == 9;
+}
+
 class DeviceScreen final : public CudaScreen {
  public:
   DeviceScreen(const DeviceLimits& limits, const MmaGemm& gemm) : limits_(limits), gemm_(gemm) {}
@@ -50,6 +67,10 @@ class DeviceScreen final : public CudaScreen {
     if (args.sample.rows > kMaxScreenedRows) {
       return absl::InvalidArgumentError(absl::StrCat(
           "screen: a launch takes up to ", kMaxScreenedRows, " rows, not ", args.sample.rows));
+    }
+    if (args.bits != 0 && (args.bits < kFewestBits || args.bits > kCodeBits)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "screen: bits is ", args.bits, "; it must be 0, or ", kFewestBits, " to ", kCodeBits));
     }
     if (args.rows() == 0) return absl::OkStatus();
     const Workspace workspace(args, memory);
@@ -71,11 +92,18 @@ int64_t CudaScreen::WorkspaceBytes(const ScreenArgs& args) {
   return screen::Workspace(args, nullptr).bytes;
 }
 
-// The screen adds about 12 µs to a launch, which an H200 saves on some 80 MB of weights. Above 16
-// rows it takes longer, so that falling back on a small head would cost over 1.7 times the GEMM.
+// The thresholds come from screen_gpu.py on an H200. The screen adds about 10 µs to a launch, and
+// more with more rows. On smaller heads it saves little, and falling back would take over 1.7 times
+// as long as the dense path.
 bool CudaScreen::Pays(const ScreenedHead& head, std::span<const RowParams> rows) {
-  const int64_t fewest_weights = int64_t{rows.size() <= 16 ? 64 : 128} << 20;
-  return head.tokens * head.width >= fewest_weights && screen::LikelyToScreen(head, rows);
+  if (!screen::LikelyToScreen(head, rows)) return false;
+  const int64_t mebiweights = head.tokens * head.width >> 20;
+  if (rows.size() <= 16) return mebiweights >= 64;
+  if (rows.size() <= 32) return mebiweights >= 128;
+  if (!screen::OnHopper()) return false;
+  // On a narrow head, writing so many rows of bounds takes a third as long as reading all 8 bits.
+  if (screen::QuickestBits(head, rows) < screen::kCodeBits) return mebiweights >= 128;
+  return mebiweights >= 256 && head.width >= 2048;
 }
 
 absl::StatusOr<std::unique_ptr<CudaScreen>> CudaScreen::Create() {

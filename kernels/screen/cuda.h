@@ -17,7 +17,7 @@ namespace warpline::kernels {
 class CudaScreen {
  public:
   // Enough for any launch. CudaGemm's workspace is larger, and the two may share it.
-  static constexpr int64_t kMaxWorkspaceBytes = int64_t{10} << 20;
+  static constexpr int64_t kMaxWorkspaceBytes = int64_t{20} << 20;
 
   // Enough for one launch.
   static int64_t WorkspaceBytes(const ScreenArgs& args);

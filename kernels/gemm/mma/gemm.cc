@@ -68,7 +68,7 @@ absl::Status MmaGemm::RunInPanels(const GemmArgs& args, void* workspace,
 
 absl::Status MmaGemm::RunAligned(const GemmArgs& args, cudaStream_t stream,
                                  const uint32_t* only_if) const {
-  const Tiling tiling = ChooseTiling(args.m, args.n, limits_);
+  const Tiling tiling = ChooseTiling(args.m, args.n, limits_, only_if != nullptr);
   WARPLINE_ASSIGN_OR_RETURN(const OperandMap a, Map(args.a, args.m, args.k, tiling.rows()));
   WARPLINE_ASSIGN_OR_RETURN(const OperandMap b, Map(args.b, args.n, args.k, tiling.columns()));
   const int one_wave = limits_.shared_bytes / tiling.shared_bytes() * limits_.multiprocessors;

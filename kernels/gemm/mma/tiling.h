@@ -43,7 +43,8 @@ struct DeviceLimits {
   int shared_bytes;  // The most that a block can have.
 };
 
-Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits);
+// A `conditional` launch has one wave of blocks, each of which takes several tiles.
+Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, bool conditional = false);
 
 }  // namespace warpline::kernels
 

@@ -2,6 +2,7 @@
 // the bar for itself, which is quicker than being told, and then looks after every n-th segment:
 // likely tokens tend to be neighbours. No block waits for another.
 #include <algorithm>
+#include <array>
 
 #include "kernels/screen/bar.h"
 #include "kernels/screen/cuda/launch.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kResident = 2;           // Blocks to a multiprocessor.
 constexpr int kMostCandidates = 1024;  // Of a block.
-constexpr int kFewestBlocks = 8;       // For a row.
+constexpr int kFewestBlocks = 4;       // For a row.
 constexpr int kMostBlocks = 128;
 constexpr int kMostSegments = kMaxVocabulary / kSegmentTokens / kFewestBlocks;  // Of a block.
 
@@ -50,6 +51,13 @@ struct Tally {
   uint64_t blocks : 8;
   uint64_t gave_up : 8;
 };
+
+using FourFloats = std::array<float, 4>;
+
+__device__ FourFloats LoadFour(const float* aligned) {
+  const float4 four = *reinterpret_cast<const float4*>(aligned);
+  return {four.x, four.y, four.z, four.w};
+}
 
 // One block's work on one row.
 class RowBlock {
@@ -117,13 +125,14 @@ class RowBlock {
   // because the dense path will run anyway.
   template <DType kOperand>
   __device__ bool Score(const Bar& bar, int count, const uint4* hidden) {
-    const int warp = __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
+    const int warp = ptx::Uniform(threadIdx.x / kWarpSize);
     for (int first = warp * kScoredAtOnce; first < count; first += kWarps * kScoredAtOnce) {
-      const bool is_later = first >= kWarps * kScoredAtOnce;
-      if (is_later && __any_sync(~0U, __ldcv(&workspace_.progress->needs_dense) != 0)) return false;
       const int size = min(kScoredAtOnce, count - first);
-      const float sum = ScoreCandidates<kOperand>(args_.head, hidden, memory_.candidates + first,
-                                                  size, memory_.rings[warp]);
+      float sum = 0;
+      if (!ScoreCandidates<kOperand>(args_.head, hidden, memory_.candidates + first, size,
+                                     &workspace_.progress->needs_dense, memory_.rings[warp], sum)) {
+        return false;
+      }
       if (lane() >= size) continue;
       const Candidate candidate = memory_.candidates[first + lane()];
       args_.sums(row())[candidate.token] = sum;
@@ -200,32 +209,43 @@ class RowBlock {
     return prefix << (32 - 8 * kDigits);
   }
 
-  // A warp takes a segment at a time, and has several on their way from memory.
+  // Eight lanes take a segment, and have two on their way from memory.
   __device__ void CollectFromSegments(const Bar& bar) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = 2;  // The last loop relies on this.
+    constexpr int kAbreast = kThreads / 8;
     const int count = memory_.live_count;
-    const int last_token = args_.head.tokens - 1;
+    const int tokens = args_.head.tokens;
+    const int offset = threadIdx.x % 8 * 4;
     bool fits = true;
-    for (int first = threadIdx.x / kWarpSize; first < count && __all_sync(~0U, fits);
-         first += kAtOnce * kWarps) {
-      int tokens[kAtOnce];
-      float biased_sums[kAtOnce];
+    for (int first = threadIdx.x / 8; first < count && fits; first += kAtOnce * kAbreast) {
+      int starts[kAtOnce];
+      FourFloats sums[kAtOnce] = {};
+      FourFloats biases[kAtOnce] = {};
       uint32_t plain[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int index = memory_.search.live[min(first + i * kWarps, count - 1)];
-        tokens[i] = Segment(index) * kSegmentTokens + lane();
-        const int token = min(tokens[i], last_token);
-        biased_sums[i] = args_.sums(row())[token] + BiasOf(args_, token);
-        plain[i] = Plain(index);
+        const int index = memory_.search.live[min(first + i * kAbreast, count - 1)];
+        starts[i] =
+            first + i * kAbreast < count ? Segment(index) * kSegmentTokens + offset : tokens;
+        plain[i] = Plain(index) >> offset;
+        if (starts[i] >= tokens) continue;
+        sums[i] = LoadFour(args_.sums(row()) + starts[i]);
+        const float* bias = args_.sample.head.bias;
+        if (bias != nullptr) biases[i] = LoadFour(bias + starts[i]);
       }
+      uint32_t passing = 0;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const bool is_plain = (plain[i] >> lane() & 1) != 0;
-        if (first + i * kWarps < count && tokens[i] <= last_token &&
-            bar.Passes(options_.Value(biased_sums[i], is_plain))) {
-          fits = Add({tokens[i], is_plain ? Candidate::kPlain : Candidate::kNotPlain});
-        }
+      for (int i = 0; i < 4 * kAtOnce; ++i) {
+        const float biased_sum = sums[i / 4][i % 4] + biases[i / 4][i % 4];
+        const bool passes =
+            bar.Passes(options_.Value(biased_sum, (plain[i / 4] >> i % 4 & 1) != 0));
+        if (passes && starts[i / 4] + i % 4 < tokens) passing |= 1 << i;
+      }
+      for (; passing != 0; passing &= passing - 1) {
+        const int i = __ffs(passing) - 1;
+        const bool is_plain = ((i < 4 ? plain[0] : plain[1]) >> i % 4 & 1) != 0;
+        fits = Add({(i < 4 ? starts[0] : starts[1]) + i % 4,
+                    is_plain ? Candidate::kPlain : Candidate::kNotPlain});
       }
     }
   }
@@ -249,12 +269,13 @@ __global__ __launch_bounds__(kThreads,
   Progress& progress = *workspace.progress;
   const int row = blockIdx.y;
 
-  // Start, while Rough is still running.
+  // Start, while Rough may still be running. Collect waits for the hidden row's copy.
   cudaTriggerProgrammaticLaunchCompletion();
   const RowParams params = args.sample.params[row];
   const int pieces = args.head.width / kPieceColumns;
   for (int i = threadIdx.x; i < HiddenPieces(args.head.width); i += kThreads) {
-    hidden[i] = i < pieces ? reinterpret_cast<const uint4*>(args.hidden_row(row))[i] : uint4{};
+    ptx::CopyPiece(ptx::SharedAddress(hidden + i),
+                   args.hidden_row(row) + min(i, pieces - 1) * kPieceColumns, i < pieces);
   }
   for (auto& histogram : memory.search.histograms) histogram[threadIdx.x] = 0;
   if (threadIdx.x == 0) {
@@ -265,7 +286,7 @@ __global__ __launch_bounds__(kThreads,
   cudaGridDependencySynchronize();
 
   // If Rough did not run, the bar is nonsense, but waiting to learn that would delay every launch.
-  const int32_t usable = threadIdx.x < args.rows() ? progress.factors[threadIdx.x].usable : 1;
+  const bool usable = threadIdx.x >= args.rows() || progress.factors[threadIdx.x].usable();
   const Bar bar = block.FindBar();
   if (__syncthreads_and(usable) == 0) {
     ptx::WaitForPieces<0>();

@@ -15,40 +15,15 @@
 #include "kernels/gemm/mma/tiling.h"
 #include "kernels/screen/args.h"
 #include "kernels/screen/bound.h"
+#include "kernels/screen/cuda/layout.h"
 
 namespace warpline::kernels::screen {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
 
-// ---- The order of codes ----
-//
-// Codes lie in the order in which lanes hand them to tensor cores, so that each lane loads 16
-// neighbouring bytes at a time. The order also gives a lane four neighbouring tokens' sums.
-
-inline constexpr int kSegmentChunkBytes = kSegmentTokens * kChunkColumns;
-
-constexpr int64_t TokenCodeOffset(int64_t token, int column, int chunks) {
-  const int lane = token % kSegmentTokens / 4 * 4 + column % 16 / 4;
-  const int load = column % kChunkColumns / 32 * 2 + token % 4 / 2;
-  const int word = column % 32 / 16 * 2 + token % 2;
-  return (token / kSegmentTokens * chunks + column / kChunkColumns) * kSegmentChunkBytes +
-         (load * kWarpSize + lane) * 16 + word * 4 + column % 4;
-}
-
-// A tensor core's operand has room for the high and low bytes of a quad: four hidden rows.
-inline constexpr int kQuadChunkBytes = 8 * kChunkColumns;
-inline constexpr int kLowByteOffset = 4 * 16;  // From a code's high byte.
-
-constexpr uint32_t HiddenCodeOffset(uint32_t row, uint32_t column, uint32_t quads) {
-  const uint32_t lane = row % 4 * 8 + column % 16 / 4;
-  return (column / kChunkColumns * quads + row / 4) * kQuadChunkBytes + lane * 16 +
-         column % kChunkColumns / 16 * 4 + column % 4;
-}
-
 // Rough is compiled for each of these numbers of quads.
-inline constexpr int kQuadCounts[] = {1, 2, 4, 6, 8};
+inline constexpr int kQuadCounts[] = {1, 2, 4, 8, 16};
 
 // ---- The workspace ----
 
@@ -57,9 +32,9 @@ inline constexpr int kQuadCounts[] = {1, 2, 4, 6, 8};
 inline constexpr int kGroups = 2 * kMaxScreenedTopK;
 
 struct Progress {
-  uint32_t needs_dense;  // Not 0 once some row has fallen back.
-  uint32_t candidates;   // Of all rows.
-  uint32_t tickets;      // How many of Rough's later rounds have been handed out.
+  alignas(16) uint32_t needs_dense;  // Not 0 once some row has fallen back.
+  uint32_t candidates;               // Of all rows.
+  uint32_t tickets;                  // How many of Rough's later rounds have been handed out.
   unsigned long long tallies[kMaxScreenedRows];
   RowFactors factors[kMaxScreenedRows];
 };
@@ -69,6 +44,7 @@ struct Workspace {
   Workspace(const ScreenArgs& args, void* memory);
 
   int quads;
+  int bits;  // Of each code, that the launch reads.
   Progress* progress = nullptr;
   int8_t* hidden_codes = nullptr;
   uint32_t* group_guesses = nullptr;  // [rows, kGroups] Ordered biased sums of plain tokens.

@@ -9,6 +9,9 @@
 
 namespace warpline::kernels::ptx {
 
+// Tells the compiler that all lanes have the same value.
+__device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -61,6 +64,54 @@ __device__ inline void MultiplyAddBytes(int4& sum, uint4 a, uint32_t b_low, uint
       : "+r"(sum.x), "+r"(sum.y), "+r"(sum.z), "+r"(sum.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
+
+// ---- For a warp group: four neighbouring warps, all of which make the call ----
+
+// On Hopper, these two move registers between a block's warp groups. `kCount` is for each thread.
+template <int kCount>
+__device__ inline void KeepOnlyRegisters() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+#endif
+}
+
+template <int kCount>
+__device__ inline void TakeRegisters() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+#endif
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Keeps the compiler from moving a register's use across the calls below.
+__device__ inline void Pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Comes between writing registers and StartGroupProduct's reading them.
+__device__ inline void FenceRegisters() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Starts what MultiplyAddBytes would do, in each warp, for eight sums. The right operands are in
+// shared memory, `kStride` bytes apart from `b` on. Each is two of ldmatrix's matrices in a row.
+template <int kStride>
+__device__ inline void StartGroupProduct(int4* sums, uint4 a, uint32_t b) {
+  const uint64_t descriptor =
+      (b & 0x3ffff) / 16 | uint64_t{128 / 16} << 16 | uint64_t{kStride / 16} << 32;
+#define WARPLINE_SUM(i) "+r"(sums[i].x), "+r"(sums[i].y), "+r"(sums[i].z), "+r"(sums[i].w)
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8"
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
+      "  %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
+      " {%32, %33, %34, %35}, %36, 1;"
+      : WARPLINE_SUM(0), WARPLINE_SUM(1), WARPLINE_SUM(2), WARPLINE_SUM(3), WARPLINE_SUM(4),
+        WARPLINE_SUM(5), WARPLINE_SUM(6), WARPLINE_SUM(7)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor));
+#undef WARPLINE_SUM
+}
+
+__device__ inline void WaitForGroupProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+#endif
 
 }  // namespace warpline::kernels::ptx
 

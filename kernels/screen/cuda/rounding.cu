@@ -8,6 +8,7 @@ namespace {
 
 // Prepare is all latency, so a row gets many threads.
 constexpr int kPrepareThreads = 512;
+constexpr int kRoundedAtOnce = 4;  // Tokens, by a block.
 
 // A team, as bound.h wants it: a warp, or a whole block of `kSize` threads.
 template <int kSize>
@@ -34,7 +35,7 @@ class Team {
   }
 
  private:
-  // Each instance has its own shared memory, so a kernel may call each one once.
+  // For a whole block, each instance has its own shared memory, so a kernel may call each one once.
   template <int kCount, typename Function>
   __device__ static void Combine(double (&values)[kCount], Function function) {
     const auto over_lanes = [&](int lanes) {
@@ -82,17 +83,32 @@ __global__ __launch_bounds__(kSamples) void ChooseColumns(const ScreenedHead hea
   }
 }
 
-// A warp takes a token.
-__global__ __launch_bounds__(kThreads) void RoundTokens(const BuildScreenArgs args) {
+// A warp takes a token. Its codes wait in shared memory to be packed.
+__global__ __launch_bounds__(kRoundedAtOnce* kWarpSize) void RoundTokens(
+    const BuildScreenArgs args) {
+  extern __shared__ uint32_t all_words[];
   const ScreenedHead& head = args.head;
-  const int64_t token = args.first + blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
+  const int64_t token = args.first + blockIdx.x * kRoundedAtOnce + warp;
   if (token >= args.padded_end()) return;
   const Format format = head.format();
   Team<kWarpSize> team;
-  const TokenNorms norms = RoundToken(head, token, team, [&](int column, int8_t code) {
-    format.codes(head.screen)[TokenCodeOffset(token, column, format.chunks())] = code;
+  uint32_t* words = all_words + warp * format.padded_width() / 4;
+  RoundToken(head, token, team, reinterpret_cast<int8_t*>(words));
+  __syncwarp();
+  team.ForEach(format.chunks() * kLanesPerToken, [&](int index) {
+    const int chunk = index / kLanesPerToken;
+    const int place = index % kLanesPerToken;
+    Words codes;
+    for (int i = 0; i < kCodeBits; ++i) {
+      codes[i] = words[chunk * kChunkColumns / 4 + i * kLanesPerToken + place];
+    }
+    const Words planes = Pack(codes);
+    int8_t* to = format.codes(head.screen) + FirstPlaneOffset(token, chunk, place, format.chunks());
+    for (int i = 0; i < kCodeBits; ++i) {
+      *reinterpret_cast<uint32_t*>(to + i * kPlaneBytes) = planes[i];
+    }
   });
-  if (threadIdx.x % kWarpSize == 0) format.norms(head.screen)[token] = norms;
 }
 
 // Of Prepare: a copy of the columns, and one of the hidden row.
@@ -123,12 +139,13 @@ __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant
     ptx::WaitForPieces<0>();
     __syncthreads();
 
-    RowFactors factors = RoundHiddenRow(args.head, columns, hidden, team, [&](int k, int code) {
-      int8_t* to = workspace.hidden_codes + HiddenCodeOffset(row, k, workspace.quads);
-      to[0] = static_cast<int8_t>((code + 128) >> 8);
-      to[kLowByteOffset] = static_cast<int8_t>(code);
-    });
-    if (!ScreenServes(params)) factors.usable = 0;
+    RowFactors factors =
+        RoundHiddenRow(args.head, columns, hidden, workspace.bits, team, [&](int k, int code) {
+          int8_t* to = workspace.hidden_codes + HiddenCodeOffset(row, k, workspace.quads);
+          to[0] = static_cast<int8_t>((code + 128) >> 8);
+          to[kLowByteOffset] = static_cast<int8_t>(code);
+        });
+    if (!ScreenServes(params)) factors = {};
     if (threadIdx.x == 0) progress.factors[row] = factors;
     return;
   }
@@ -156,7 +173,8 @@ __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant
 
 cudaError_t LoadRounding() {
   if (const cudaError_t error = LoadKernel(ChooseColumns, 0)) return error;
-  if (const cudaError_t error = LoadKernel(RoundTokens, 0)) return error;
+  if (const cudaError_t error = LoadKernel(RoundTokens, kRoundedAtOnce * kMaxScreenedWidth))
+    return error;
   return LoadKernel(Prepare, SharedBytes(kMaxScreenedWidth));
 }
 
@@ -168,8 +186,9 @@ cudaError_t LaunchChooseColumns(const ScreenedHead& head, cudaStream_t stream) {
 
 cudaError_t LaunchRoundTokens(const BuildScreenArgs& args, cudaStream_t stream) {
   const cudaLaunchConfig_t config = {
-      .gridDim = dim3(DivideUp(args.padded_end() - args.first, kWarps)),
-      .blockDim = dim3(kThreads),
+      .gridDim = dim3(DivideUp(args.padded_end() - args.first, kRoundedAtOnce)),
+      .blockDim = dim3(kRoundedAtOnce * kWarpSize),
+      .dynamicSmemBytes = static_cast<size_t>(kRoundedAtOnce * args.head.format().padded_width()),
       .stream = stream};
   return cudaLaunchKernelEx(&config, RoundTokens, args);
 }

@@ -27,10 +27,12 @@ struct SliceRing {
 // How many pieces of a hidden row ScoreCandidates reads. Those past its end must be zeros.
 constexpr int HiddenPieces(int width) { return DivideUp(width, kSliceColumns) * kSlicePieces; }
 
-// `hidden` is in shared memory. Lane i gets the sum of `candidates[i]`, for i below `count`.
+// `hidden` is in shared memory. Lane i gets the `sum` of `candidates[i]`, for i below `count`. It
+// may give up and return false once another block has set `*stop`, which is 16-byte aligned.
 template <DType kOperand>
-__device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
-                                 const Candidate* candidates, int count, SliceRing& ring) {
+__device__ bool ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
+                                const Candidate* candidates, int count, const uint32_t* stop,
+                                SliceRing& ring, float& sum) {
   const int lane = threadIdx.x % kWarpSize;
   const int width = head.width;
 
@@ -44,6 +46,8 @@ __device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
 #pragma unroll
   for (int i = 0; i < kCopies; ++i)
     from[i] = head.row(candidates[min(2 * i + half, count - 1)].token) + column;
+  // A load of `*stop` would hold up the products, so it travels with every few slices.
+  const uint4& stop_copy = ring.pieces[0][0][kSlicePieces];
   const auto copy_next_slice = [&](int slot) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -51,6 +55,7 @@ __device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
                      column < width && 2 * i + half < count);
       from[i] += kSliceColumns;
     }
+    if (slot == 0 && lane == 0) ptx::CopyPiece(ptx::SharedAddress(&stop_copy), stop, true);
     column += kSliceColumns;
     ptx::CommitPieces();
   };
@@ -63,7 +68,9 @@ __device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
   float4 sums = {};
   int slot = 0;
   int spent_slot = kSlicesInRing - 1;
-  for (int slice = 0; slice * kSliceColumns < width; ++slice, left_at += kSlicePieces * 16) {
+  bool stopped = false;
+  for (int slice = 0; slice * kSliceColumns < width && !stopped;
+       ++slice, left_at += kSlicePieces * 16) {
     uint4 left[kSlicePieces / 2];
     uint4 right[kSlicePieces / 4];
     ptx::WaitForPieces<kSlicesInRing - 2>();
@@ -73,6 +80,7 @@ __device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
       if (i % 2 == 0) right[i / 2] = ptx::LoadMatrices(right_at + slot * kSlotBytes + 32 * i);
       left[i] = ptx::LoadMatrices(left_at + 32 * i);
     }
+    stopped = __any_sync(~0U, slot == 0 && stop_copy.x != 0);
     copy_next_slice(spent_slot);
 #pragma unroll
     for (int i = 0; i < kSlicePieces / 4; ++i) {
@@ -87,7 +95,8 @@ __device__ float ScoreCandidates(const ScreenedHead& head, const uint4* hidden,
   const float even = __shfl_sync(~0U, sums.x, lane / 2);
   const float odd = __shfl_sync(~0U, sums.y, lane / 2);
   // The GEMM adds its sum to a total of zero, which turns -0 into 0.
-  return __fadd_rn(0, lane % 2 == 0 ? even : odd);
+  sum = __fadd_rn(0, lane % 2 == 0 ? even : odd);
+  return !stopped;
 }
 
 }  // namespace warpline::kernels::screen

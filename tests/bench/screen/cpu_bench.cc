@@ -1,10 +1,13 @@
 // Times hidden state to token on the CPU back end, with and without the screen, on Gaussian data.
-// Usage: screen_cpu_bench TOKENS WIDTH THREADS
+// Usage: screen_cpu_bench TOKENS WIDTH THREADS...
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <random>
+#include <span>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "kernels/gemm/cpu.h"
@@ -15,13 +18,16 @@
 namespace warpline::kernels {
 namespace {
 
-constexpr int kRepeats = 9;
+constexpr int kMostRows = 4;
+constexpr int kRepeats = 5;
 
-std::vector<uint16_t> Gaussian(int64_t count, float deviation, uint32_t seed) {
-  std::mt19937_64 engine(seed);
-  std::normal_distribution<float> normal(0, deviation);
-  std::vector<uint16_t> values(count);
-  for (uint16_t& value : values) value = FloatToBF16(normal(engine));
+std::vector<uint16_t> Gaussian(int64_t rows, int width, float deviation, ThreadPool& pool) {
+  std::vector<uint16_t> values(rows * width);
+  pool.ParallelFor(rows, [&](int64_t row) {
+    std::mt19937_64 engine(rows + row);
+    std::normal_distribution<float> normal(0, deviation);
+    for (int k = 0; k < width; ++k) values[row * width + k] = FloatToBF16(normal(engine));
+  });
   return values;
 }
 
@@ -38,56 +44,76 @@ double Median(std::vector<double> times) {
   return times[times.size() / 2];
 }
 
-void Run(int tokens, int width, int threads) {
-  ThreadPool pool(threads);
-  const std::vector<uint16_t> weights = Gaussian(int64_t{tokens} * width, 0.02F, 1);
-  const std::vector<uint16_t> hidden = Gaussian(kMaxScreenedRows * width, 2, 2);
-  std::vector<std::byte> screen(ScreenBytes(tokens, width));
-  const ScreenedHead head = {DType::kBF16, weights.data(), tokens, width, screen.data()};
-  std::printf("%d x %d, %d threads: the screen took %.0f ms to build\n", tokens, width, threads,
-              Milliseconds([&] { BuildScreenOnCpu({head, 0, tokens}, pool); }));
+// The median time of each, in ms. They take turns, so that neither finds its bytes in cache.
+std::pair<double, double> DenseAndScreened(const ScreenArgs& args, ThreadPool& pool) {
+  std::vector<double> dense;
+  std::vector<double> screened;
+  for (int i = 0; i < kRepeats; ++i) {
+    dense.push_back(Milliseconds([&] {
+      GemmOnCpu(args.dense(), pool);
+      SampleOnCpu(args.sample, pool);
+    }));
+    screened.push_back(Milliseconds([&] {
+      ScreenOnCpu(args, pool);
+      SampleOnCpu(args.sample, pool);
+    }));
+  }
+  return {Median(dense), Median(screened)};
+}
 
-  std::printf("rows  dense ms  screened ms  speed-up  candidates of row 0, at k = 50\n");
-  for (const int rows : {1, 2, 4, 8, 16, 32}) {
+void Compare(const ScreenedHead& head, const std::vector<uint16_t>& hidden, int threads) {
+  ThreadPool pool(threads);
+  const auto tokens = static_cast<int32_t>(head.tokens);
+  for (const int rows : {1, 2, kMostRows}) {
     const std::vector<RowParams> params(rows, {.top_k = 50, .top_p = 0.9F});
     std::vector<float> sums(rows * RoundUp(tokens, 4));
     std::vector<RowResult> results(rows);
     std::vector<ScreenReport> reports(rows);
-    const ScreenArgs args = {.head = head,
-                             .hidden = hidden.data(),
-                             .sample = {.kind = InputKind::kLogits,
-                                        .input = sums.data(),
-                                        .rows = rows,
-                                        .vocabulary = tokens,
-                                        .row_stride = RoundUp(tokens, 4),
-                                        .params = params.data(),
-                                        .results = results.data()},
-                             .reports = reports.data()};
-    std::vector<double> dense;
-    std::vector<double> screened;
-    for (int i = 0; i < kRepeats; ++i) {
-      dense.push_back(Milliseconds([&] {
-        GemmOnCpu(args.dense(), pool);
-        SampleOnCpu(args.sample, pool);
-      }));
-      screened.push_back(Milliseconds([&] {
-        ScreenOnCpu(args, pool);
-        SampleOnCpu(args.sample, pool);
-      }));
-    }
-    std::printf("%4d  %8.2f  %11.2f  %8.2f  %d%s\n", rows, Median(dense), Median(screened),
-                Median(dense) / Median(screened), reports[0].candidates,
-                reports[0].fell_back != 0 ? ", fell back" : "");
+    ScreenArgs args = {.head = head,
+                       .hidden = hidden.data(),
+                       .sample = {.kind = InputKind::kLogits,
+                                  .input = sums.data(),
+                                  .rows = rows,
+                                  .vocabulary = tokens,
+                                  .row_stride = RoundUp(tokens, 4),
+                                  .params = params.data(),
+                                  .results = results.data()},
+                       .reports = reports.data()};
+    const auto [dense, screened] = DenseAndScreened(args, pool);
+    const ScreenReport report = reports[0];
+
+    // A row of zeros makes every token tie.
+    std::vector<uint16_t> with_zeros = hidden;
+    std::fill_n(with_zeros.begin(), head.width, 0);
+    args.hidden = with_zeros.data();
+    const auto [tied_dense, falling_back] = DenseAndScreened(args, pool);
+    std::printf("%7d  %4d  %8.2f  %11.2f  %8.2f  %20.2f  %d%s\n", threads, rows, dense, screened,
+                dense / screened, falling_back / tied_dense, report.candidates,
+                report.fell_back != 0 ? ", fell back" : "");
   }
+}
+
+void Run(int tokens, int width, std::span<char*> thread_counts) {
+  ThreadPool pool(static_cast<int>(std::thread::hardware_concurrency()));
+  const std::vector<uint16_t> weights = Gaussian(tokens, width, 0.02F, pool);
+  const std::vector<uint16_t> hidden = Gaussian(kMostRows, width, 2, pool);
+  std::vector<std::byte> screen(ScreenBytes(tokens, width));
+  const ScreenedHead head = {DType::kBF16, weights.data(), tokens, width, screen.data()};
+  std::printf("%d x %d: %d threads built the screen in %.0f ms\n", tokens, width, pool.threads(),
+              Milliseconds([&] { BuildScreenOnCpu({head, 0, tokens}, pool); }));
+  std::printf(
+      "threads  rows  dense ms  screened ms  speed-up  falling back / dense  candidates of row 0, "
+      "at k = 50\n");
+  for (const char* threads : thread_counts) Compare(head, hidden, std::stoi(threads));
 }
 
 }  // namespace
 }  // namespace warpline::kernels
 
 int main(int argc, char** argv) {
-  if (argc != 4) {
-    std::fprintf(stderr, "usage: screen_cpu_bench TOKENS WIDTH THREADS\n");
+  if (argc < 4) {
+    std::fprintf(stderr, "usage: screen_cpu_bench TOKENS WIDTH THREADS...\n");
     return 2;
   }
-  warpline::kernels::Run(std::stoi(argv[1]), std::stoi(argv[2]), std::stoi(argv[3]));
+  warpline::kernels::Run(std::stoi(argv[1]), std::stoi(argv[2]), std::span(argv + 3, argv + argc));
 }

@@ -1,6 +1,7 @@
 // A failure ends the process with its message: a benchmark has nothing else to do.
 #include <cstdlib>
 #include <iostream>
+#include <span>
 #include <vector>
 
 #include "kernels/cuda/owners.h"
@@ -8,6 +9,7 @@
 #include "kernels/gemm/cuda.h"
 #include "kernels/sampling/cuda.h"
 #include "kernels/screen/cuda.h"
+#include "kernels/screen/forecast.h"
 
 namespace warpline::kernels {
 
@@ -87,6 +89,13 @@ extern "C" void SetOptions(Gpu* gpu, int top_k, float top_p, const uint32_t* mas
   Check(CudaStatus(cudaMemcpy(gpu->params.get(), gpu->host_params.data(),
                               kMaxScreenedRows * sizeof(RowParams), cudaMemcpyDefault),
                    "cudaMemcpy"));
+}
+
+// How many bits of each code the screen reads, or 0 if it would not be used.
+extern "C" int BitsInService(Gpu* gpu, const Call* call) {
+  const ScreenedHead head = ArgsOf(*gpu, *call).head;
+  const auto rows = std::span(gpu->host_params).first(call->rows);
+  return CudaScreen::Pays(head, rows) ? screen::QuickestBits(head, rows) : 0;
 }
 
 extern "C" void Build(Gpu* gpu, const Call* call, cudaStream_t stream) {

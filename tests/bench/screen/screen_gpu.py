@@ -1,6 +1,7 @@
-"""Times hidden state to token on a GPU: with the screen, without it, and in PyTorch.
+"""Times hidden state to token on a GPU: with the screen, without it, and with its peers.
 
-Prints a Markdown table for each head. Set WARPLINE_BIN to the folder of the built programs.
+Needs PyTorch and flashinfer-python. Prints a Markdown table for each head.
+Set WARPLINE_BIN to the folder of the built programs.
 """
 
 import argparse
@@ -12,12 +13,14 @@ from ctypes import byref, c_float, c_int64, c_void_p
 from pathlib import Path
 
 import torch
+from flashinfer import cake_sampling, sampling
 from safetensors.torch import load_file
 
-SHAPES = ((128256, 4096), (151936, 1024), (262144, 1152), (65536, 1024))
+SHAPES = ("128256x4096", "151936x1024", "262144x1152")
 HEADINGS = (
-    *("Rows", "k", "Reading once", "torch.mm", "torch.mm, topk", "Dense", "Screened"),
-    *("Dense / screened", "Candidates a row", "Fell back"),
+    *("Rows", "k", "Bits", "Candidates a row", "Fell back", "Reading once", "Best peer", "Peer"),
+    *("Dense", "Screened", "Peer / screened", "Dense / screened", "Dense / screened, edited"),
+    *("Falling back / dense", "Wrong guess / dense"),
 )
 TOP_P = 0.9
 EDITS = 1000
@@ -96,16 +99,18 @@ class Bench:
         self.build_microseconds = build["build"]
 
     def hidden_rows(self, i: int) -> torch.Tensor:
-        return self.hidden[64 * i :][: self.rows]
+        return self.hidden[64 * i % len(self.hidden) :][: self.rows]
+
+    def call(self, i: int) -> Call:
+        copy = i % len(self.weights)
+        tensors = self.weights[copy], self.screens[copy], self.hidden_rows(i), self.sums
+        pointers = [t.data_ptr() for t in (*tensors, self.results[i], self.reports[i])]
+        return Call(*pointers, self.tokens, self.width, self.rows, self.sums.stride(0))
 
     def ours(self, *functions: str) -> Launch:
         def launch(i: int) -> None:
-            copy = i % len(self.weights)
-            tensors = self.weights[copy], self.screens[copy], self.hidden_rows(i), self.sums
-            pointers = [t.data_ptr() for t in (*tensors, self.results[i], self.reports[i])]
-            call = Call(*pointers, self.tokens, self.width, self.rows, self.sums.stride(0))
             for function in functions:
-                getattr(library, function)(self.gpu, byref(call), stream())
+                getattr(library, function)(self.gpu, byref(self.call(i)), stream())
 
         return launch
 
@@ -118,14 +123,24 @@ class Bench:
         weights = self.weights[i % len(self.weights)]
         return torch.mm(self.hidden_rows(i), weights.T, out_dtype=torch.float32)
 
-    def torch_sample(self, i: int) -> torch.Tensor:
-        logits = self.torch_mm(i)
+    def peers(self) -> dict[str, Launch]:
+        """Ways to get a token from torch.mm's logits."""
+
+        def cake(probs: torch.Tensor, i: int) -> object:
+            sample = cake_sampling.top_k_top_p_sampling_from_probs
+            return sample(probs, self.k, TOP_P, philox_seed=1, philox_offset=4096 * i)
+
+        routes: dict[str, Launch] = {
+            "cake": lambda i: cake(sampling.softmax(self.torch_mm(i)), i),
+            "torch softmax, cake": lambda i: cake(self.torch_mm(i).softmax(1), i),
+            # It has no top-p, so it does a little less than the others.
+            "top_k": lambda i: sampling.top_k_sampling_from_probs(
+                sampling.softmax(self.torch_mm(i)), self.k, seed=1, offset=4096 * i
+            ),
+        }
         if self.k == 1:
-            return logits.argmax(1)
-        values, ids = logits.topk(self.k)
-        probs = values.softmax(1)
-        probs *= probs.cumsum(1) - probs < TOP_P
-        return ids.gather(1, (probs / torch.empty_like(probs).exponential_()).argmax(1, True))
+            routes["argmax"] = lambda i: self.torch_mm(i).argmax(1)
+        return routes
 
     def choose(self, rows: int, k: int, edited: bool = False) -> None:
         self.rows, self.k = rows, k
@@ -140,50 +155,53 @@ class Bench:
             launch(i)
         return self.results[:, : self.rows, 0].clone()
 
-    def table_row(self) -> list[str]:
-        dense, screened = self.ours("Gemm", "Sample"), self.ours("Screen", "Sample")
-        wanted = self.tokens_of(dense)
-        assert (wanted >= 0).all() and self.tokens_of(screened).equal(wanted), "tokens differ"
-        sides = [self.read, self.torch_mm, self.torch_sample, dense, screened]
-        times = microseconds({str(i): side for i, side in enumerate(sides)}, self.launches)
-        *_, dense_time, screened_time = times.values()
-        candidates, fell_back = self.reports[:, : self.rows].float().mean((0, 1)).tolist()
-        return [
-            f"{self.rows} | {self.k}",
-            *(f"{time:.1f}" for time in times.values()),
-            f"{dense_time / screened_time:.2f} | {candidates:.0f} | {fell_back:.0%}",
-        ]
-
-    def screened_over_dense(self) -> float:
-        sides = {"dense": self.ours("Gemm", "Sample"), "screened": self.ours("Screen", "Sample")}
+    def over_dense(self, *functions: str) -> float:
+        sides = {"dense": self.ours("Gemm", "Sample"), "other": self.ours(*functions)}
         times = microseconds(sides, self.launches)
-        return times["screened"] / times["dense"]
+        return times["other"] / times["dense"]
 
     def fallback_ratio(self) -> float:
         """Screened time over dense time, when a row of zeros makes every token tie."""
         kept = self.hidden
         self.hidden = kept.clone()
         self.hidden[::64] = 0
-        ratio = self.screened_over_dense()
+        ratio = self.over_dense("Screen", "Sample")
         assert self.reports[:, 0, 1].all(), "the row did not fall back"
         self.hidden = kept
         return ratio
+
+    def table_row(self, rows: int, k: int) -> list[str]:
+        self.choose(rows, k)
+        bits = library.BitsInService(self.gpu, byref(self.call(0)))
+        ours = {"dense": self.ours("Gemm", "Sample"), "screened": self.ours("Screen", "Sample")}
+        wanted = self.tokens_of(ours["dense"])
+        assert (wanted >= 0).all() and self.tokens_of(ours["screened"]).equal(wanted)
+        candidates, fell_back = self.reports[:, :rows].float().mean((0, 1)).tolist()
+
+        peers = self.peers()
+        times = microseconds({**peers, "read": self.read, **ours}, self.launches)
+        peer = min(peers, key=lambda name: times[name])
+        fallback = self.fallback_ratio()
+        # A wrong guess is found only after all the screen's work.
+        wrong_guess = self.over_dense("Screen", "Gemm", "Sample")
+        self.choose(rows, k, edited=True)
+        edited = 1 / self.over_dense("Screen", "Sample")
+        speed_ups = (times[name] / times["screened"] for name in (peer, "dense"))
+        return [
+            f"{rows} | {k} | {bits or 'not used'} | {candidates:.0f} | {fell_back:.0%}",
+            f"{times['read']:.1f} | {peer}",
+            *(f"{times[name]:.1f}" for name in (peer, *ours)),
+            *(f"{ratio:.2f}" for ratio in (*speed_ups, edited, fallback, wrong_guess)),
+        ]
 
 
 def report(name: str, bench: Bench, batches: list[int], ks: list[int]) -> None:
     shape = f"{bench.tokens:,} × {bench.width:,}"
     print(f"\n{name}, {shape}; the screen took {bench.build_microseconds:.0f} µs to build\n")
     print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
-    fallback, edited = [], []
     for rows in batches:
         for k in ks:
-            bench.choose(rows, k)
-            print("|", " | ".join(bench.table_row()), "|", flush=True)
-        fallback.append(f"{bench.fallback_ratio():.2f}")
-        bench.choose(rows, ks[-1], edited=True)
-        edited.append(f"{1 / bench.screened_over_dense():.2f}")
-    print("\nFor each number of rows, falling back / dense:", *fallback)
-    print(f"Dense / screened, with half the tokens masked and {EDITS} penalised:", *edited)
+            print("|", " | ".join(bench.table_row(rows, k)), "|", flush=True)
 
 
 def gaussian(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -195,16 +213,19 @@ def gaussian(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real", nargs="*", type=Path, help="files from real_head.py")
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32, 64])
     parser.add_argument("--ks", nargs="+", type=int, default=[1, 20, 50])
+    parser.add_argument("--shapes", nargs="*", default=SHAPES, help="of Gaussian heads")
     flags = parser.parse_args()
 
     torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())
     gpu = c_void_p(library.NewGpu())
     print(f"{torch.cuda.get_device_name()}; bf16; p = {TOP_P}; times in µs")
-    for shape in SHAPES:
-        report("Gaussian", Bench(gpu, *gaussian(*shape)), flags.batches, flags.ks)
+    print(f'"Edited" has half the tokens masked, and {EDITS} penalised.')
+    for shape in flags.shapes:
+        tokens, width = map(int, shape.split("x"))
+        report("Gaussian", Bench(gpu, *gaussian(tokens, width)), flags.batches, flags.ks)
     for path in flags.real:
         tensors = load_file(path, device="cuda")
         bench = Bench(gpu, tensors["head"], tensors["hidden"])

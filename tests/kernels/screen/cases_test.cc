@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "kernels/screen/cpu.h"
+#include "kernels/screen/cuda/layout.h"
+#include "kernels/screen/forecast.h"
 #include "tests/kernels/screen/heads.h"
 #include "tests/kernels/screen/rig.h"
 
@@ -54,6 +56,8 @@ TEST_P(Cases, ServesEachKindOfRowWithFewCandidates) {
 TEST_P(Cases, ServesTheLargestTopKOfTheLargestVocabulary) {
   Rig rig(GetParam(), DType::kF16, Weights(kMaxVocabulary, 8), kMaxVocabulary);
   ExpectScreened(rig, Rows(2, {.top_k = kMaxScreenedTopK}, 8), 2 * kMaxScreenedTopK);
+  ExpectScreened(rig, Rows(2, {.task = RowTask::kTop, .list_size = kMaxListSize}, 8),
+                 2 * kMaxListSize);
   ExpectScreened(rig, Rows(kMaxScreenedRows, {.top_k = 5}, 8), 30);
 }
 
@@ -62,12 +66,13 @@ TEST_P(Cases, ServesEveryBatchSizeWithMasksAndEdits) {
   constexpr int kWide = 1352;
   constexpr int kFew = 1203;
   Rig rig = RigOf(Weights(kFew, kWide));
-  for (const int rows : {1, 5, 16, 17, 32}) {
+  for (const auto& [rows, bits] : {std::pair{1, 6}, {5, 7}, {16, 6}, {17, 8}, {33, 7}, {64, 8}}) {
     Launch launch = Rows(rows, {.top_k = 8, .repetition_penalty = 2}, kWide);
     launch.Allow(0, kFew, random_.Tokens(kFew, kFew));
     launch.Edit(rows - 1, {{.token = 3, .bias = 50}, {.token = kFew - 1, .repeated = 1}});
     launch.bias = random_.Gaussian(1, kFew).values;
-    ExpectScreened(rig, launch, 50);
+    launch.bits = bits;
+    ExpectScreened(rig, launch, bits == kCodeBits ? 50 : 400);
   }
 }
 
@@ -121,6 +126,31 @@ TEST_P(Cases, HugeColumnsLeaveFewCandidates) {
   }
   Rig rig = RigOf(weights);
   ExpectScreened(rig, launch, 70);
+}
+
+TEST_P(Cases, ServesASparseHeadWithAnyBits) {
+  const Scene scene =
+      Sparse({.dtype = DType::kBF16, .tokens = 3000, .width = 512, .rows = 4}, random_);
+  Rig rig = RigOf(scene.weights);
+  Launch launch(scene.hidden, {.top_k = 2});
+  for (const int bits : kEachBits) {
+    launch.bits = bits;
+    ExpectScreened(rig, launch, 700);
+  }
+}
+
+TEST_P(Cases, TheForecastOfCandidatesIsRightWithinTwofold) {
+  constexpr int kWide = 512;
+  Rig rig = RigOf(Weights(kTokens, kWide));
+  Launch launch = Rows(8, {.top_k = 10}, kWide);
+  for (const int bits : kEachBits) {
+    launch.bits = bits;
+    double found = 0;
+    for (const ScreenReport& report : rig.ExpectSame(launch).reports) found += report.candidates;
+    const double expected =
+        ExpectedCandidates({.tokens = kTokens, .width = kWide}, launch.params, bits);
+    EXPECT_NEAR(std::log2(found / expected), 0, 1) << bits << " bits";
+  }
 }
 
 TEST_P(Cases, ABannedTokenThatIsNotFiniteStillMakesItsRowBad) {
@@ -190,6 +220,29 @@ TEST_P(Cases, TheScreenDoesNotDependOnHowItsBuildingIsCut) {
 }
 
 WARPLINE_ON_EACH_BACKEND(Cases);
+
+TEST(GpuScreen, ReadsFewerBitsWhereFewTokensMatter) {
+  const auto bits = [](int rows, const RowParams& options) {
+    return QuickestBits({.tokens = 128256, .width = 4096}, std::vector(rows, options));
+  };
+  EXPECT_EQ(bits(1, {.temperature = 0}), 6);
+  EXPECT_EQ(bits(1, {.top_k = 50}), 7);
+  EXPECT_EQ(bits(16, {.top_k = 50}), 8);
+  EXPECT_EQ(bits(0, {}), 8);
+}
+
+TEST(GpuScreen, TheFirstPlanesHoldTheFirstBits) {
+  std::mt19937 engine(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    const int bits = kEachBits[trial % kBitChoices];
+    Words codes;
+    std::ranges::generate(codes, std::ref(engine));
+    Words planes = Pack(codes);
+    std::fill(planes.begin() + bits, planes.end(), 0);
+    for (uint32_t& word : codes) word &= (256U - CodesAlike(bits)) * 0x01010101;
+    EXPECT_EQ(Unpack(planes), codes);
+  }
+}
 
 TEST(CpuScreen, PaysOnlyForAFewRowsThatItServesOnALargeHead) {
   const auto pays = [](int64_t tokens, int64_t width, const std::vector<RowParams>& rows) {

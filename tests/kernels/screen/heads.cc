@@ -118,16 +118,18 @@ std::vector<int> Random::Tokens(int count, int vocabulary) {
   return {tokens.begin(), tokens.end()};
 }
 
-// The last token's weight of 127 makes its step about 1, so its other weights, all 0.49, have code
-// 0. The token before it has a small step, and a sum that is a little lower.
+// The last token's weight of 127 makes its step about 1. Its other weights are all read as code 0
+// is, and are as far from that as they can be. The token before it has a small step, and a sum that
+// is a little lower.
 Scene LeaningWeightErrors(const Shape& shape, Random& random) {
   Scene scene = {SmallIntegers(shape, random), Matrix(shape.rows, shape.width)};
   const int last = shape.tokens - 1;
+  const auto lean = [&](float by) { return CodeOffset(shape.bits) + by * CodesAlike(shape.bits); };
   for (int k = 1; k < shape.width; ++k) {
     const float sign = random.Sign();
     for (int row = 0; row < shape.rows; ++row) scene.hidden[row][k] = sign * (row + 1) / 64;
-    scene.weights[std::max(last - 1, 0)][k] = (0.45F + random.Normal() / 16) * sign;
-    scene.weights[last][k] = 0.49F * sign;
+    scene.weights[std::max(last - 1, 0)][k] = lean((0.45F + random.Normal() / 16) * sign);
+    scene.weights[last][k] = lean(0.49F * sign);
   }
   scene.weights[last][0] = 127;
   return scene;
@@ -152,6 +154,13 @@ Scene LeaningHiddenErrors(const Shape& shape, Random& random) {
   return scene;
 }
 
+Scene Sparse(const Shape& shape, Random& random) {
+  Scene scene = Ordinary(shape, random);
+  for (float& value : scene.weights.values) value = random.OneIn(2) ? value : 0;
+  for (float& value : scene.hidden.values) value = std::abs(value);
+  return scene;
+}
+
 std::span<const Family> Families() {
   static constexpr Family kFamilies[] = {{"ordinary", Ordinary},
                                          {"leaning weight errors", LeaningWeightErrors},
@@ -159,6 +168,7 @@ std::span<const Family> Families() {
                                          {"outlier tokens", OutlierTokens},
                                          {"outlier columns", OutlierColumns},
                                          {"ties", Ties},
+                                         {"sparse", Sparse},
                                          {"shared giants", SharedGiants},
                                          {"extreme sizes", ExtremeSizes},
                                          {"mixed sizes", MixedSizes},

@@ -44,12 +44,17 @@ struct Shape {
   int tokens;
   int width;
   int rows;
+  int bits = kCodeBits;  // That launches will read.
 };
 
 // The last token of each is its best for every hidden row, but one part of the bound is all that
 // keeps it a candidate: the errors of that kind all lean the same way.
 Scene LeaningWeightErrors(const Shape& shape, Random& random);
 Scene LeaningHiddenErrors(const Shape& shape, Random& random);
+
+// Half the weights are zero, and no hidden value is negative. With bits left out, a zero is read as
+// more than it is, so the errors do not cancel.
+Scene Sparse(const Shape& shape, Random& random);
 
 struct Family {
   const char* name;

@@ -1,5 +1,6 @@
 // Random options on heads that are made to break a bound. The dense path is the reference.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "tensor/half.h"
@@ -69,18 +70,54 @@ TEST_P(Property, EveryAnswerHasTheDenseBits) {
       const Shape shape = {.dtype = random.Pick({DType::kF16, DType::kBF16}),
                            .tokens = random.Pick({1, 33, 1001, 4999, 4999, 9002, 9002}),
                            .width = random.Pick({8, 56, 136, 264}),
-                           .rows = random.Pick({1, 1, 2, 3, 5, 9})};
+                           .rows = random.Pick({1, 1, 2, 3, 5, 9}),
+                           .bits = kEachBits[head % kBitChoices]};
       const Scene scene = family.make(shape, random);
       Rig rig(GetParam(), shape.dtype, scene.weights);
       for (int i = 0; i < kLaunches; ++i) {
-        const Comparison comparison =
-            rig.ExpectSame(RandomLaunch(scene.hidden, shape.tokens, random));
+        Launch launch = RandomLaunch(scene.hidden, shape.tokens, random);
+        launch.bits = i == 0 ? 0 : shape.bits;
+        const Comparison comparison = rig.ExpectSame(launch);
         if (!comparison.fell_back() && comparison.most_candidates() < shape.tokens / 2) ++screened;
       }
     }
     // The dense path would pass this test too.
     EXPECT_GE(screened, kHeads * kLaunches / 10) << family.name;
   }
+}
+
+// A GPU has a kernel for each size of batch. Here each row's answer must also be the one that it
+// gets alone, whatever its neighbours ask for, and whether or not one of them falls back.
+TEST_P(Property, NoRowChangesAnothersAnswer) {
+  constexpr int kTokens = 40001;
+  constexpr int kWidth = 136;
+  Random random(5);
+  Rig rig(GetParam(), DType::kBF16, random.Gaussian(kTokens, kWidth, 0.25F));
+  int screened = 0;
+  for (const int rows : {3, 8, 13, 30, 47, kMaxScreenedRows}) {
+    Launch launch = RandomLaunch(random.Gaussian(rows, kWidth), kTokens, random);
+    launch.scale = 1;
+    launch.cap = 0;
+    launch.bits = kEachBits[rows % kBitChoices];
+    const Comparison together = rig.ExpectSame(launch);
+    if (!together.fell_back()) ++screened;
+
+    Launch spoilt = launch;
+    spoilt.hidden[rows - 1][0] = NAN;
+    const Comparison beside_bad_row = rig.ExpectSame(spoilt);
+    EXPECT_TRUE(beside_bad_row.fell_back());
+
+    const int row = random.Below(rows - 1);
+    Launch alone = launch;
+    alone.hidden = Matrix(1, kWidth);
+    std::ranges::copy(launch.hidden[row], alone.hidden.values.begin());
+    alone.params = {launch.params[row]};
+    const auto bits_of = [](RowResult result) { return BitCast<std::array<int32_t, 5>>(result); };
+    const auto wanted = bits_of(rig.ExpectSame(alone).results[0]);
+    EXPECT_EQ(bits_of(together.results[row]), wanted);
+    EXPECT_EQ(bits_of(beside_bad_row.results[row]), wanted);
+  }
+  EXPECT_GE(screened, 4);
 }
 
 // Tensor cores drop a product's low bits, so with one giant product first and many small ones of
@@ -112,13 +149,15 @@ TEST_P(Property, TheBoundCoversTheDenseSumsOwnRounding) {
 }
 
 // These two show that the bound has little to spare, and that the comparison notices a wrong one.
-void ExpectWrongOnceSpoilt(Backend backend, Scene (*make)(const Shape&, Random&),
+void ExpectWrongOnceSpoilt(Backend backend, int bits, Scene (*make)(const Shape&, Random&),
                            void (*spoil)(TokenNorms&)) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    SCOPED_TRACE(::testing::Message() << bits << " bits");
     Random random(1);
-    const Shape shape = {.dtype = dtype, .tokens = 3000, .width = 512, .rows = 3};
+    const Shape shape = {.dtype = dtype, .tokens = 3000, .width = 512, .rows = 3, .bits = bits};
     const Scene scene = make(shape, random);
-    const Launch launch(scene.hidden, {.top_k = 1});
+    Launch launch(scene.hidden, {.top_k = 1});
+    launch.bits = bits;
     Rig rig(backend, dtype, scene.weights);
     const Comparison sound = rig.ExpectSame(launch);
     EXPECT_FALSE(sound.fell_back());
@@ -132,15 +171,17 @@ void ExpectWrongOnceSpoilt(Backend backend, Scene (*make)(const Shape&, Random&)
 }
 
 TEST_P(Property, HalvingTheBoundGivesWrongTokens) {
-  ExpectWrongOnceSpoilt(GetParam(), LeaningWeightErrors, [](TokenNorms& norms) {
-    for (uint16_t* norm : {&norms.errors, &norms.codes, &norms.weights}) {
-      *norm = FloatToBF16(BF16ToFloat(*norm) / 2);
-    }
-  });
+  for (const int bits : kEachBits) {
+    ExpectWrongOnceSpoilt(GetParam(), bits, LeaningWeightErrors, [](TokenNorms& norms) {
+      for (uint16_t* norm : {&norms.errors, &norms.codes, &norms.weights}) {
+        *norm = FloatToBF16(BF16ToFloat(*norm) / 2);
+      }
+    });
+  }
 }
 
 TEST_P(Property, IgnoringTheHiddenRowsErrorsGivesWrongTokens) {
-  ExpectWrongOnceSpoilt(GetParam(), LeaningHiddenErrors,
+  ExpectWrongOnceSpoilt(GetParam(), kCodeBits, LeaningHiddenErrors,
                         [](TokenNorms& norms) { norms.codes = 0; });
 }
 

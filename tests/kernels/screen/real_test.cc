@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <string>
 
 #include "absl/strings/str_split.h"
@@ -37,21 +38,27 @@ TEST_P(RealHeads, EveryDrawIsTheDensePaths) {
     const auto hidden = TensorFile::Open(std::string(path) + ":hidden").value();
     Rig rig(GetParam(), DType::kBF16, Read(*head, 0, head->rows()));
     for (const auto& [name, options] : settings) {
-      int64_t candidates = 0;
-      int64_t fell_back = 0;
+      // Batches take turns at each number of bits.
+      std::map<int, int64_t> rows;
+      std::map<int, int64_t> candidates;
+      std::map<int, int64_t> fell_back;
       for (int64_t first = 0; first < hidden->rows(); first += kBatch) {
         Launch launch(Read(*hidden, first, kBatch), options);
         for (RowParams& row : launch.params) row.seed = first;
         launch.steps = kSteps;
+        launch.bits = kEachBits[first / kBatch % kBitChoices];
+        rows[launch.bits] += kBatch;
         for (const ScreenReport& report : rig.ExpectSame(launch).reports) {
-          candidates += report.candidates;
-          fell_back += report.fell_back;
+          candidates[launch.bits] += report.candidates;
+          fell_back[launch.bits] += report.fell_back;
         }
       }
-      std::cout << path << ", " << name << ": " << hidden->rows() * kSteps << " draws, "
-                << candidates / hidden->rows() << " candidates a row, " << fell_back
-                << " rows fell back\n";
-      EXPECT_LE(fell_back, hidden->rows() / 50);
+      std::cout << path << ", " << name << ": " << hidden->rows() * kSteps << " draws\n";
+      for (const auto& [bits, count] : rows) {
+        std::cout << "  " << bits << " bits: " << candidates[bits] / count << " candidates a row; "
+                  << fell_back[bits] << " of " << count << " rows fell back\n";
+      }
+      EXPECT_LE(fell_back[kCodeBits], rows[kCodeBits] / 50);
     }
   }
 }

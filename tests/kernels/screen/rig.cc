@@ -125,10 +125,12 @@ Comparison Rig::Compare(const Launch& launch) {
                                           .vocabulary = static_cast<int32_t>(head_.tokens),
                                           .row_stride = stride,
                                           .params = params.get(),
+                                          .host_params = launch.params.data(),
                                           .edits = edits.get(),
                                           .masks = masks.get(),
                                           .head = {bias.get(), launch.scale, launch.cap}},
-                               .reports = reports.get()};
+                               .reports = reports.get(),
+                               .bits = launch.bits};
   ScreenArgs dense = screened;
   dense.sample.input = dense_sums.get();
   device_->Run(screened);
@@ -169,10 +171,12 @@ std::vector<std::byte> Rig::ScreenContents() {
 }
 
 void Rig::ChangeNorms(const std::function<void(TokenNorms&)>& change) {
-  TokenNorms* on_device = head_.format().norms(head_.screen);
-  std::vector<TokenNorms> norms = device_->Download(on_device, head_.tokens);
-  std::ranges::for_each(norms, change);
-  device_->Copy(on_device, norms.data(), head_.tokens * sizeof(TokenNorms));
+  for (const int bits : kEachBits) {
+    TokenNorms* on_device = head_.format().norms(head_.screen, bits);
+    std::vector<TokenNorms> norms = device_->Download(on_device, head_.tokens);
+    std::ranges::for_each(norms, change);
+    device_->Copy(on_device, norms.data(), head_.tokens * sizeof(TokenNorms));
+  }
 }
 
 }  // namespace warpline::kernels::screen

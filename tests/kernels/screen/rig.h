@@ -15,6 +15,8 @@
 
 namespace warpline::kernels::screen {
 
+inline constexpr int kEachBits[] = {6, 7, 8};
+
 // Its values are rounded to the head's type on their way to the device.
 struct Matrix {
   Matrix(int rows, int width) : rows(rows), width(width), values(int64_t{rows} * width) {}
@@ -41,7 +43,8 @@ struct Launch {
   std::vector<float> bias;  // Empty for none.
   float scale = 1;
   float cap = 0;
-  int steps = 1;  // How many times the sampler runs on the sums, each with the next `step`.
+  int bits = kCodeBits;  // As in ScreenArgs.
+  int steps = 1;         // How many times the sampler runs on the sums, each with the next `step`.
 };
 
 struct Comparison {
