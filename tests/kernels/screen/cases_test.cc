@@ -10,6 +10,10 @@
 #include "tests/kernels/screen/heads.h"
 #include "tests/kernels/screen/rig.h"
 
+#ifdef WARPLINE_CUDA
+#include "kernels/screen/cuda.h"
+#endif
+
 namespace warpline::kernels::screen {
 namespace {
 
@@ -230,6 +234,21 @@ TEST(GpuScreen, ReadsFewerBitsWhereFewTokensMatter) {
   EXPECT_EQ(bits(16, {.top_k = 50}), 8);
   EXPECT_EQ(bits(0, {}), 8);
 }
+
+#ifdef WARPLINE_CUDA
+TEST(GpuScreen, LeavesLargeBatchesAndSmallHeadsToTheDensePath) {
+  const auto pays = [](int64_t tokens, int64_t width, int rows, int k) {
+    return CudaScreen::Pays({.tokens = tokens, .width = width},
+                            std::vector(rows, RowParams{.top_k = k}));
+  };
+  EXPECT_TRUE(pays(151936, 1024, 32, 50));
+  EXPECT_TRUE(pays(128256, 4096, 1, kMaxScreenedTopK));
+  EXPECT_FALSE(pays(128256, 4096, 16, kMaxScreenedTopK));
+  EXPECT_FALSE(pays(151936, 1024, kMaxScreenedRows, 50));
+  EXPECT_FALSE(pays(128256, 4096, kMaxScreenedRows + 1, 1));
+  EXPECT_FALSE(pays(50257, 768, 1, 1));
+}
+#endif
 
 TEST(GpuScreen, TheFirstPlanesHoldTheFirstBits) {
   std::mt19937 engine(1);
