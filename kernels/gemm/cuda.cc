@@ -2,9 +2,11 @@
 
 #include <cublasLt.h>
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
@@ -19,6 +21,13 @@ namespace warpline::kernels {
 namespace {
 
 constexpr size_t kMaxPlans = 1024;
+constexpr size_t kMaxExactPlans = 8192;
+
+// As the operands of the trials are.
+bool WellAligned(const GemmArgs& args) {
+  const auto bits = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  return (bits(args.a) | bits(args.b) | bits(args.c)) % 256 == 0;
+}
 
 class PlannedGemm final : public CudaGemm {
  public:
@@ -27,14 +36,35 @@ class PlannedGemm final : public CudaGemm {
   // Without cuBLASLt or memory for trials, our own kernel still serves every shape.
   void StartPlanning() {
     planning_ = [this]() -> absl::Status {
-      WARPLINE_ASSIGN_OR_RETURN(cublas_, CublasGemm::Create());
-      WARPLINE_ASSIGN_OR_RETURN(trials_,
-                                CreateDeviceTrials(std::bind_front(&PlannedGemm::Launch, this)));
+      WARPLINE_RETURN_IF_ERROR(CreateTrials());
       plans_.emplace(kMaxPlans, [this](const GemmArgs& shape) {
         return ChoosePlan(shape, std::bind_front(&CublasGemm::Suggest, &*cublas_), *trials_);
       });
       return absl::OkStatus();
     }();
+  }
+
+  // A guest cannot make its host's kernels take turns, so with `has_fault` it leaves out the
+  // algorithm that needs them. The trials' memory is taken only once a shape needs it.
+  void StartPlanningAsGuest(int device, bool has_fault) {
+    guest_ = true;
+    const auto suggest = [this, has_fault](const GemmArgs& shape) {
+      std::vector<cublasLtMatmulAlgo_t> algorithms = cublas_->Suggest(shape);
+      if (has_fault) std::erase_if(algorithms, NeedsTurns);
+      return algorithms;
+    };
+    auto make_plan = [this, device, suggest, planner = ExactPlanner()](
+                         const GemmArgs& shape) mutable -> absl::StatusOr<GemmPlan> {
+      if (trials_ == nullptr) {
+        // Otherwise this thread's waits would break a capture on any other.
+        cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+        WARPLINE_RETURN_IF_CUDA_ERROR(cudaThreadExchangeStreamCaptureMode(&mode));
+        WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(device));
+        WARPLINE_RETURN_IF_ERROR(CreateTrials());
+      }
+      return planner.Choose(shape, suggest, *trials_);
+    };
+    plans_.emplace(kMaxExactPlans, std::move(make_plan), PlanCache::Rows::kExact);
   }
 
   absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) override {
@@ -51,9 +81,21 @@ class PlannedGemm final : public CudaGemm {
     return plan.has_value() ? GemmEngine::kCublas : GemmEngine::kOwnKernel;
   }
 
+  void AwaitPlans() override {
+    if (plans_.has_value()) plans_->AwaitAll();
+  }
+
  private:
+  absl::Status CreateTrials() {
+    WARPLINE_ASSIGN_OR_RETURN(cublas_, CublasGemm::Create());
+    WARPLINE_ASSIGN_OR_RETURN(trials_,
+                              CreateDeviceTrials(std::bind_front(&PlannedGemm::Launch, this)));
+    return absl::OkStatus();
+  }
+
   bool HasPlan(const GemmArgs& args) const {
-    return plans_.has_value() && args.m > 0 && WorthPlanning(args);
+    return plans_.has_value() && args.m > 0 && WorthPlanning(args) &&
+           (!guest_ || WellAligned(args));
   }
 
   absl::Status Launch(const GemmPlan& plan, const GemmArgs& args, void* workspace,
@@ -66,6 +108,7 @@ class PlannedGemm final : public CudaGemm {
 
   const MmaGemm own_;
   LaunchOrder order_;
+  bool guest_ = false;
   absl::Status planning_;
   std::optional<CublasGemm> cublas_;
   std::unique_ptr<Trials> trials_;
@@ -82,12 +125,15 @@ absl::StatusOr<std::unique_ptr<CudaGemm>> CudaGemm::Create(const CudaGemmOptions
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
   WARPLINE_RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&compute_major, cudaDevAttrComputeCapabilityMajor, device));
+  const bool has_fault =
+      options.use_cublas && GemmsMustTakeTurns(compute_major, cublasLtGetVersion());
   CudaEvent turns;
-  if (options.use_cublas && GemmsMustTakeTurns(compute_major, cublasLtGetVersion())) {
+  if (has_fault && !options.guest) {
     WARPLINE_ASSIGN_OR_RETURN(turns, CreateEvent(cudaEventDisableTiming));
   }
   auto gemm = std::make_unique<PlannedGemm>(own, std::move(turns));
-  if (options.use_cublas) gemm->StartPlanning();
+  if (options.use_cublas && options.guest) gemm->StartPlanningAsGuest(device, has_fault);
+  if (options.use_cublas && !options.guest) gemm->StartPlanning();
   return gemm;
 }
 

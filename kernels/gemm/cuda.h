@@ -13,6 +13,10 @@ namespace warpline::kernels {
 
 struct CudaGemmOptions {
   bool use_cublas = true;  // False runs our own kernel for every shape.
+  // For a process whose GPU memory and streams belong to other code. Pointers then need only be
+  // 16-byte aligned, launches can be captured in a CUDA graph, no row past M is touched, and a plan
+  // serves only the values of M at which its bits were checked.
+  bool guest = false;
 };
 
 enum class GemmEngine { kOwnKernel, kCublas };
@@ -35,6 +39,9 @@ class CudaGemm {
   // Waits until the shape of `args` is planned, and says what runs it. An error gives the reason
   // why it could not be planned; Run then uses our own kernel.
   virtual absl::StatusOr<GemmEngine> Plan(const GemmArgs& args) = 0;
+
+  // Waits until every shape that has been run is planned.
+  virtual void AwaitPlans() = 0;
 };
 
 }  // namespace warpline::kernels

@@ -10,7 +10,7 @@
 
 namespace warpline::kernels {
 
-// The sampler for one stream. Not thread-safe.
+// The sampler for one device. Thread-safe.
 class CudaSampler {
  public:
   // For the current device. Loads every kernel that Run will use.

@@ -8,35 +8,13 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/sampling/option_rules.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::kernels {
 namespace {
 
 using Options = SamplingOptions;
-
-struct FloatOption {
-  const char* name;
-  absl::Span<const float> Options::* values;
-  float RowParams::* param;
-  float low;
-  float high;
-  const char* expected;
-  bool logits_only;
-};
-
-constexpr FloatOption kFloatOptions[] = {
-    {"top_p", &Options::top_p, &RowParams::top_p, 0, INFINITY, "at least 0", false},
-    {"min_p", &Options::min_p, &RowParams::min_p, 0, 1, "0 to 1", false},
-    {"temperature", &Options::temperature, &RowParams::temperature, 0, FLT_MAX,
-     "a finite value of at least 0", true},
-    {"repetition_penalty", &Options::repetition_penalty, &RowParams::repetition_penalty,
-     FLT_TRUE_MIN, FLT_MAX, "a finite value above 0", true},
-    {"frequency_penalty", &Options::frequency_penalty, &RowParams::frequency_penalty, -FLT_MAX,
-     FLT_MAX, "a finite value", true},
-    {"presence_penalty", &Options::presence_penalty, &RowParams::presence_penalty, -FLT_MAX,
-     FLT_MAX, "a finite value", true},
-};
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
@@ -75,7 +53,7 @@ class Checker {
     const absl::Span<const float> values = options_.*option.values;
     WARPLINE_RETURN_IF_ERROR(Count(option.name, values.size(), option.logits_only));
     for (size_t i = 0; i < values.size(); ++i) {
-      if (values[i] >= option.low && values[i] <= option.high) continue;
+      if (option.Accepts(values[i])) continue;
       return Invalid(option.name, ": ", values[i], Where(values.size(), i),
                      " is out of range; expected ", option.expected);
     }
@@ -122,7 +100,7 @@ class Checker {
                        " values", Where(count, i));
       }
       for (const float value : bias.values) {
-        if (value <= FLT_MAX) continue;
+        if (IsBias(value)) continue;
         return Invalid("logit_bias: ", value, Where(count, i),
                        " is out of range; expected a finite value or -inf");
       }
@@ -256,8 +234,9 @@ RowOptions::RowOptions(const Options& options, const RowsShape& shape)
     params.seed = own_seeds ? options.row_seeds[row] : options.seed.value_or(0);
     params.row_key = own_seeds ? 0 : options.first_row + row;
     if (!options.step.empty()) params.step = ForRow(options.step, row);
-    const int64_t k = options.top_k.empty() ? 0 : ForRow(options.top_k, row);
-    if (k > 0 && k < shape.vocabulary) params.top_k = static_cast<int32_t>(k);
+    if (!options.top_k.empty()) {
+      params.top_k = TopKParam(ForRow(options.top_k, row), shape.vocabulary);
+    }
     params.task = options.task;
     if (options.task == RowTask::kScore) params.token = std::max<int64_t>(options.tokens[row], 0);
     params.top_logprobs = options.logprobs.value_or(-1);
@@ -265,8 +244,7 @@ RowOptions::RowOptions(const Options& options, const RowsShape& shape)
     params.list_size = options.task == RowTask::kTop ? options.n : options.kept.value_or(-1);
     for (const FloatOption& option : kFloatOptions) {
       const absl::Span<const float> values = options.*option.values;
-      // Adding zero turns -0 into 0, for kernels that compare bits.
-      if (!values.empty()) params.*option.param = ForRow(values, row) + 0.0F;
+      if (!values.empty()) option.Set(params, ForRow(values, row));
     }
   }
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
+#include "kernels/cuda/support.h"
 #include "kernels/gemm/cuda.h"
 #include "kernels/head/cuda.h"
 #include "kernels/sampling/cuda.h"
@@ -124,12 +125,7 @@ class CudaBackend : public Backend {
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&properties, ordinal));
     const DeviceInfo info{properties.name, absl::StrCat(properties.major, ".", properties.minor),
                           static_cast<int64_t>(properties.totalGlobalMem)};
-    // Consumer cards have the instructions, but too little shared memory.
-    if (properties.major < 9 || properties.sharedMemPerBlockOptin < size_t{128} << 10) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(info.name, " has compute capability ", info.compute_capability,
-                       "; Warpline needs 9.x or 10.x, such as an H100 or a B200"));
-    }
+    WARPLINE_RETURN_IF_ERROR(kernels::CheckSupported(properties));
     if (!devices_.empty() && devices_.front().name != info.name) {
       return absl::FailedPreconditionError(absl::StrCat("--devices mixes ", devices_.front().name,
                                                         " and ", info.name, "; use one model"));

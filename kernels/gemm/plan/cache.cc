@@ -5,8 +5,11 @@
 
 namespace warpline::kernels {
 
-PlanCache::PlanCache(size_t capacity, MakePlan make_plan)
-    : capacity_(capacity), make_plan_(std::move(make_plan)), thread_([this] { Work(); }) {}
+PlanCache::PlanCache(size_t capacity, MakePlan make_plan, Rows rows)
+    : capacity_(capacity),
+      make_plan_(std::move(make_plan)),
+      rows_(rows),
+      thread_([this] { Work(); }) {}
 
 PlanCache::~PlanCache() {
   {
@@ -34,8 +37,15 @@ absl::StatusOr<GemmPlan> PlanCache::Await(const GemmArgs& shape) {
   return entry->plan;
 }
 
-PlanCache::Key PlanCache::KeyOf(const GemmArgs& shape) {
-  return {BucketOf(shape.m).last,
+void PlanCache::AwaitAll() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] {
+    return std::ranges::all_of(entries_, [](const auto& item) { return item.second.planned; });
+  });
+}
+
+PlanCache::Key PlanCache::KeyOf(const GemmArgs& shape) const {
+  return {rows_ == Rows::kExact ? shape.m : BucketOf(shape.m).last,
           std::ranges::max(PaddingsOf(shape)),
           shape.n,
           shape.k,

@@ -24,8 +24,11 @@ class PlanCache {
   // Called on the cache's thread, one shape at a time. It must not follow the shape's pointers.
   using MakePlan = std::function<absl::StatusOr<GemmPlan>(const GemmArgs& shape)>;
 
+  // Whether a plan serves a bucket of values of M, or one value.
+  enum class Rows { kBucket, kExact };
+
   // Holds at most `capacity` shapes, counting those still to be planned.
-  PlanCache(size_t capacity, MakePlan make_plan);
+  PlanCache(size_t capacity, MakePlan make_plan, Rows rows = Rows::kBucket);
   // Waits for the plan being made, and drops the shapes behind it.
   ~PlanCache();
 
@@ -36,6 +39,9 @@ class PlanCache {
   // Waits for the plan, or for the reason why there is none.
   absl::StatusOr<GemmPlan> Await(const GemmArgs& shape);
 
+  // Waits until no shape is left to plan.
+  void AwaitAll();
+
  private:
   using Key = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, DType, DType>;
   struct Entry {
@@ -44,13 +50,14 @@ class PlanCache {
     uint64_t last_use = 0;
   };
 
-  static Key KeyOf(const GemmArgs& shape);
+  Key KeyOf(const GemmArgs& shape) const;
   // Queues an unseen shape. Null if every entry is still to be planned. Needs `mutex_`.
   const Entry* Use(const GemmArgs& shape);
   void Work();
 
   const size_t capacity_;
   const MakePlan make_plan_;
+  const Rows rows_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<Key, Entry> entries_;

@@ -58,6 +58,10 @@ bool MaySumInOrder(const cublasLtMatmulAlgo_t& algorithm) {
 
 }  // namespace
 
+bool NeedsTurns(const cublasLtMatmulAlgo_t& algorithm) {
+  return Setting(algorithm, CUBLASLT_ALGO_CONFIG_ID) == 66;
+}
+
 absl::StatusOr<CublasGemm> CublasGemm::Create() {
   cublasLtHandle_t handle = nullptr;
   WARPLINE_RETURN_IF_ERROR(CublasStatus(cublasLtCreate(&handle), "cublasLtCreate"));

@@ -13,6 +13,9 @@
 
 namespace warpline::kernels {
 
+// Whether this is the algorithm that has the fault described at GemmsMustTakeTurns.
+bool NeedsTurns(const cublasLtMatmulAlgo_t& algorithm);
+
 // cuBLASLt on one device. Thread-safe.
 class CublasGemm {
  public:

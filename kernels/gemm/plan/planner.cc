@@ -13,6 +13,7 @@ namespace {
 constexpr int kHeatRounds = 3;
 constexpr int kFinalRounds = 13;
 constexpr size_t kFinalists = 6;
+constexpr size_t kMaxWinners = 4096;
 // A smaller lead over our kernel is within the trials' error, and ours is cheaper to launch.
 constexpr float kLeadNeeded = 1.02F;
 
@@ -54,13 +55,18 @@ void Race(std::vector<Candidate>& candidates, int rounds, const GemmArgs& shape,
   std::ranges::stable_sort(candidates, {}, &Candidate::time);
 }
 
+absl::StatusOr<bool> MatchesAt(const GemmPlan& plan, const GemmArgs& shape, Trials& trials) {
+  WARPLINE_ASSIGN_OR_RETURN(const uint64_t ours, trials.Digest({}, shape));
+  const absl::StatusOr<uint64_t> theirs = trials.Digest(plan, shape);
+  return theirs.ok() && *theirs == ours;
+}
+
 absl::StatusOr<bool> MatchesOurKernel(const GemmPlan& plan, const GemmArgs& shape, int64_t max_rows,
                                       Trials& trials) {
   const RowBucket bucket = BucketOf(shape.m);
   for (const int64_t m : std::set{bucket.first, shape.m, std::min(bucket.last, max_rows)}) {
-    WARPLINE_ASSIGN_OR_RETURN(const uint64_t ours, trials.Digest({}, WithRows(shape, m)));
-    const absl::StatusOr<uint64_t> theirs = trials.Digest(plan, WithRows(shape, m));
-    if (!theirs.ok() || *theirs != ours) return false;
+    WARPLINE_ASSIGN_OR_RETURN(const bool matches, MatchesAt(plan, WithRows(shape, m), trials));
+    if (!matches) return false;
   }
   return true;
 }
@@ -93,6 +99,24 @@ absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms sug
   const auto ours = std::ranges::find_if(finalists, [](const Candidate& c) { return !c.plan; });
   return finalists.front().time() * kLeadNeeded < ours->time() ? finalists.front().plan
                                                                : GemmPlan();
+}
+
+absl::StatusOr<GemmPlan> ExactPlanner::Choose(GemmArgs shape, SuggestAlgorithms suggest,
+                                              Trials& trials) {
+  shape.row_capacity = 0;
+  const std::tuple key(BucketOf(shape.m).last, shape.n, shape.k, shape.c_stride, shape.operand,
+                       shape.result);
+  if (!winners_.contains(key)) {
+    if (winners_.size() == kMaxWinners) winners_.clear();
+    WARPLINE_ASSIGN_OR_RETURN(const GemmPlan winner, ChoosePlan(shape, suggest, trials));
+    winners_[key] = winner;
+  }
+  const GemmPlan& winner = winners_[key];
+  if (!winner) return winner;
+  WARPLINE_ASSIGN_OR_RETURN(const int64_t max_rows, trials.Prepare(shape));
+  if (shape.m > max_rows) return GemmPlan();
+  WARPLINE_ASSIGN_OR_RETURN(const bool matches, MatchesAt(winner, shape, trials));
+  return matches ? winner : GemmPlan();
 }
 
 }  // namespace warpline::kernels

@@ -1,6 +1,9 @@
 #ifndef WARPLINE_KERNELS_GEMM_PLAN_PLANNER_H_
 #define WARPLINE_KERNELS_GEMM_PLAN_PLANNER_H_
 
+#include <cstdint>
+#include <map>
+#include <tuple>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -20,6 +23,17 @@ using SuggestAlgorithms = absl::FunctionRef<std::vector<cublasLtMatmulAlgo_t>(co
 // and at both ends of the shape's bucket. An algorithm that fails is passed over.
 absl::StatusOr<GemmPlan> ChoosePlan(const GemmArgs& shape, SuggestAlgorithms suggest,
                                     Trials& trials);
+
+// Makes plans that pad no rows, and that give our kernel's bits at the very M of their shape. Only
+// the first M of a bucket is timed; for the others, its winner's bits are checked again. Not
+// thread-safe.
+class ExactPlanner {
+ public:
+  absl::StatusOr<GemmPlan> Choose(GemmArgs shape, SuggestAlgorithms suggest, Trials& trials);
+
+ private:
+  std::map<std::tuple<int64_t, int64_t, int64_t, int64_t, DType, DType>, GemmPlan> winners_;
+};
 
 }  // namespace warpline::kernels
 

@@ -125,6 +125,32 @@ TEST(ChoosePlanTest, PadsOnlyWithinTheCallersRowsAndItsOwn) {
   }
 }
 
+TEST(ExactPlannerTest, TimesABucketOnceAndChecksEachOfItsSizes) {
+  int suggestions = 0;
+  const auto suggest = [&](const GemmArgs&) {
+    ++suggestions;
+    return std::vector{Numbered(0)->algorithm};
+  };
+  ScriptedTrials trials({{.time = 0.5, .differs_at_m = 19}}, /*room=*/22);
+  ExactPlanner planner;
+  for (const auto& [m, expected] : {std::pair(20, 0), {19, kOurs}, {18, 0}, {23, kOurs}}) {
+    GemmArgs shape = Shape(m);
+    shape.row_capacity = 64;
+    const GemmPlan plan = planner.Choose(shape, suggest, trials).value();
+    EXPECT_EQ(Number(plan), expected) << m;
+    EXPECT_EQ(plan.value_or(CublasPlan{}).padded_rows, 0);
+  }
+  EXPECT_EQ(suggestions, 1);
+}
+
+TEST(ExactPlannerTest, ItsCacheKeepsAPlanForEachM) {
+  PlanCache cache(
+      4, [](const GemmArgs& shape) { return Numbered(shape.m); }, PlanCache::Rows::kExact);
+  for (const int m : {17, 18}) EXPECT_EQ(Number(cache.Find(Shape(m))), kOurs);
+  cache.AwaitAll();
+  for (const int m : {17, 18}) EXPECT_EQ(Number(cache.Find(Shape(m))), m);
+}
+
 TEST(ChoosePlanTest, StaysWithinTheRoomForTrials) {
   EXPECT_EQ(Choose(5000, {{0.5}}, 100), 0);
   EXPECT_EQ(Choose(5000, {{0.5}}, 0), kOurs);
