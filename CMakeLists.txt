@@ -5,8 +5,13 @@ option(WARPLINE_SERVER "Build the server and its kernels" ${PROJECT_IS_TOP_LEVEL
 option(WARPLINE_CLI "Build the warpline command" ${PROJECT_IS_TOP_LEVEL})
 option(WARPLINE_TESTS "Build tests and benchmarks" ${WARPLINE_SERVER})
 set(WARPLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
+set(WARPLINE_PYTHON "" CACHE FILEPATH "A Python with apache-tvm-ffi, to build warpline_kernels too")
 
 include(cmake/Settings.cmake)
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+  return()
+endif()
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(tensor)

@@ -21,9 +21,11 @@ ldd "$build"/bin/* | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
   grep -Ev '/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cuda|cudart|cublas|cublasLt))\.so' |
   xargs cp --dereference --target-directory "$bundle/build/lib"
 tar --create --exclude __pycache__ README.md pyproject.toml docs client/python client/examples \
-  deploy/make-certificates.sh proto/warpline tests/{bench,e2e,gpu,requirements.txt} \
+  deploy/make-certificates.sh proto/warpline tests/{bench,e2e,gpu,library,requirements*.txt} \
   tests/kernels/*/*.inc |
   tar --extract --directory "$bundle"
+cmake --install "$build" --component python --strip --prefix "$bundle/build/python" >/dev/null
+cp kernels/python/warpline_kernels/*.py "$bundle/build/python/warpline_kernels"
 # Several programs hold the same kernels. A dictionary that spans them all stores those once.
 tar --create --directory "$build" warpline-bundle |
   xz --threads=1 --lzma2=preset=2,dict=192MiB >"$bundle.tar.xz"

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: tests/gpu/run.sh [kernels] [sanitizer] [server] [soak]
+# Usage: tests/gpu/run.sh [kernels] [sanitizer] [server] [library] [soak]
 #
 # The tests that matter on a GPU, from a checkout or a bundle; with no argument, all but the soak.
-# They fail if no GPU answers. `server` and `soak` need Python with tests/requirements.txt.
+# They fail if no GPU answers. `server` and `soak` need Python with tests/requirements.txt, and
+# `library` with tests/requirements-library.txt.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 export WARPLINE_REQUIRE_GPU=1
@@ -29,7 +30,14 @@ server() {
     tests/e2e/test_{rounding,run_stream,score,screen,store,top}.py
 }
 
+library() {
+  python3 -m pytest -q -k cuda tests/library
+  # Without PyTorch's cache, each tensor is an allocation of its own, whose edges can be checked.
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 WARPLINE_CUBLAS=0 compute-sanitizer --error-exitcode 1 \
+    python3 -m pytest -q -k cuda tests/library/test_memory.py
+}
+
 soak() { python3 -m pytest -q -s tests/e2e/test_soak.py; }
 
-(($#)) || set -- kernels sanitizer server
+(($#)) || set -- kernels sanitizer server library
 for part; do "$part"; done
