@@ -30,9 +30,13 @@ def server_starter(bin_dir, logs):
         started.append(Server(command, logs / f"server-{len(started)}.log", env))
         return started[-1]
 
-    yield start
-    running = [server for server in started if server.process.poll() is None]
-    assert not [server.log() for server in running if server.stop() != 0]
+    try:
+        yield start
+        running = [server for server in started if server.process.poll() is None]
+        assert not [server.log() for server in running if server.stop() != 0]
+    finally:
+        for server in started:
+            server.kill()
 
 
 @pytest.fixture

@@ -20,6 +20,13 @@ SMALL, LARGE = one_hot(1, 8), one_hot(32, 2**17)
 # A silent server is given up on within 25 s, and then retried for `retry_for`.
 RETRY_FOR = 1
 GIVEN_UP = 25 + RETRY_FOR + 5
+# A client that started its wait anew would take 40 s. The rest is room for a busy machine.
+NOT_TWICE = 39
+
+
+def is_served(client):
+    with contextlib.suppress(warpline.UnavailableError):
+        return client.sample(SMALL).tokens.tolist() == [0]
 
 
 def a_paused_server_is_unavailable(connect, start_server, folder, *, unix):
@@ -30,12 +37,12 @@ def a_paused_server_is_unavailable(connect, start_server, folder, *, unix):
         )
         for client in (small, large, upload):
             client.sample(LARGE)
-        with paused(server), within(GIVEN_UP):
+        with paused(server), within(NOT_TWICE):
             calls = [(small.sample, SMALL), (large.sample, LARGE), (upload.put, LARGE)]
             for call in [in_background(*call) for call in [*calls, (unused.info,)]]:
                 assert isinstance(call.exception(timeout=60), warpline.UnavailableError)
-        for client in (small, large):
-            assert client.sample(SMALL).tokens.tolist() == [0]
+        # Connecting again can take longer than RETRY_FOR.
+        wait_until(lambda: is_served(small) and is_served(large))
 
 
 def a_frozen_connection_is_replaced(connect, start_server, folder):
@@ -43,7 +50,7 @@ def a_frozen_connection_is_replaced(connect, start_server, folder):
     with Relay(start_server()) as link, connect(link.target, connections=1) as client:
         client.sample(SMALL)
         link.freeze(new_connections=False)
-        assert client.sample(SMALL, timeout=GIVEN_UP).tokens.tolist() == [0]
+        assert client.sample(SMALL, timeout=NOT_TWICE).tokens.tolist() == [0]
 
 
 def calls_without_a_timeout_move_off_a_paused_replica(connect, start_server, folder):
