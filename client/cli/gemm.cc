@@ -9,6 +9,7 @@
 #include "client/cli/output_file.h"
 #include "client/cli/slabs.h"
 #include "client/weights/head_file.h"
+#include "tensor/file/checkpoint.h"
 #include "tensor/file/convert.h"
 #include "tensor/file/layout.h"
 #include "tensor/shape.h"
@@ -70,7 +71,10 @@ absl::Status WriteProduct(const Remote& remote, const Multiplication& job, bool&
         "file keeps bf16");
   }
   const DType saved = widen ? DType::kF32 : result;
-  WARPLINE_RETURN_IF_ERROR(TensorBytes(saved, {a.rows, n}).status());
+  std::vector<int64_t> shape = job.a->shape();
+  if (shape.size() == 1) shape = {1, n};
+  shape.back() = n;
+  WARPLINE_RETURN_IF_ERROR(TensorBytes(saved, shape).status());
 
   OutputFile& out = job.out;
   WARPLINE_RETURN_IF_ERROR(out.Start());
@@ -86,8 +90,7 @@ absl::Status WriteProduct(const Remote& remote, const Multiplication& job, bool&
     return widen ? Widened(c) : std::move(c);
   };
   // The header waits for the first rows, so that an early failure writes nothing to a pipe.
-  std::string header =
-      safetensors ? SafetensorsHeader("c", saved, a.rows, n) : NpyHeader(saved, a.rows, n);
+  std::string header = safetensors ? SafetensorsHeader("c", saved, shape) : NpyHeader(saved, shape);
   const auto write = [&](const Matrix& c) {
     WARPLINE_RETURN_IF_ERROR(out.Write(std::exchange(header, {})));
     exposed = out.exposed();
@@ -101,7 +104,7 @@ absl::Status WriteProduct(const Remote& remote, const Multiplication& job, bool&
 }  // namespace
 
 absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto a_file, OpenFloats(flags.a));
+  WARPLINE_ASSIGN_OR_RETURN(const auto a_file, OpenFloats(flags.a, Rank::kAny));
   const TensorInfo a = AsRequested(*a_file, flags);
   const TlsOptions tls = options.client.tls.value_or(TlsOptions());
   std::vector<InputPath> inputs = {{"--a", a_file->path()},
@@ -119,8 +122,9 @@ absl::Status Gemm(const RemoteOptions& options, const GemmFlags& flags) {
     WARPLINE_ASSIGN_OR_RETURN(b_dtype, CheckProduct({"a", a, "b", b}));
     NoteIfSwapped(a, b);
     inputs.push_back({"--b", b_file->path()});
-    inputs.push_back({"--b", head.bias_path});
   }
+  for (const std::string& path : CheckpointFiles(flags.a)) inputs.push_back({"--a", path});
+  for (const std::string& path : CheckpointFiles(flags.b)) inputs.push_back({"--b", path});
   WARPLINE_ASSIGN_OR_RETURN(const Destination destination, Destination::Resolve(flags.out, inputs));
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   OutputFile out(destination);

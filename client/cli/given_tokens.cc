@@ -48,7 +48,8 @@ std::unique_ptr<std::istream> OpenText(const std::string& spec) {
 
 }  // namespace
 
-absl::StatusOr<GivenTokens> GivenTokens::Open(const std::string& spec, int64_t rows) {
+absl::StatusOr<GivenTokens> GivenTokens::Open(const std::string& spec, const TensorFile& input) {
+  const int64_t rows = input.rows();
   GivenTokens tokens;
   if (const std::unique_ptr<std::istream> text = OpenText(spec)) {
     if (text->peek() == std::char_traits<char>::to_int_type(kNpyMagic[0])) {
@@ -59,11 +60,19 @@ absl::StatusOr<GivenTokens> GivenTokens::Open(const std::string& spec, int64_t r
     tokens.from_text_ = *std::move(parsed);
     return tokens;
   }
-  WARPLINE_ASSIGN_OR_RETURN(tokens.file_, OpenTensor(spec));
+  WARPLINE_ASSIGN_OR_RETURN(tokens.file_, OpenTensor(spec, Rank::kAny));
   const TensorFile& file = *tokens.file_;
   if (file.rows() * file.columns() != rows) {
     return TokensError(spec, absl::StrCat("has shape ", ShapeText(file.shape()), "; expected [",
                                           rows, "], a token for each row"));
+  }
+  // [seq, batch] has as many tokens as [batch, seq], in another order.
+  if (input.shape().size() > 2 && file.shape().size() > 1) {
+    const auto leading = absl::MakeConstSpan(input.shape()).first(input.shape().size() - 1);
+    if (absl::MakeConstSpan(file.shape()).subspan(0, leading.size()) != leading) {
+      return TokensError(spec, absl::StrCat("has shape ", ShapeText(file.shape()), "; expected ",
+                                            ShapeText(leading), ", a token for each row"));
+    }
   }
   // NumPy gives an empty list the type f64.
   if (rows > 0 && !IsInteger(file.dtype())) {

@@ -17,7 +17,7 @@ class GivenTokens {
  public:
   // `spec` is a tensor, a text file, a pipe, "-" for standard input, or the ids themselves. Text is
   // read at once, into four bytes a row, because a pipe cannot be read again.
-  static absl::StatusOr<GivenTokens> Open(const std::string& spec, int64_t rows);
+  static absl::StatusOr<GivenTokens> Open(const std::string& spec, const TensorFile& input);
 
   absl::StatusOr<std::vector<int64_t>> Read(Slab slab) const;
 

@@ -12,8 +12,8 @@
 
 namespace warpline::cli {
 
-absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec) {
-  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, OpenTensor(spec));
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec, Rank rank) {
+  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<const TensorFile> file, OpenTensor(spec, rank));
   WARPLINE_RETURN_IF_ERROR(client::CheckFloats(*file));
   return file;
 }

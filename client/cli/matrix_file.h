@@ -13,7 +13,7 @@
 namespace warpline::cli {
 
 // Opens a tensor of floats.
-absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec);
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenFloats(const std::string& spec, Rank rank);
 
 TensorInfo Describe(const TensorFile& file);
 

@@ -56,6 +56,13 @@ Destination FollowLinks(const std::string& out) {
   return {.name = out, .path = path};
 }
 
+// It follows links as far as the path exists.
+fs::path Canonical(const fs::path& path) {
+  std::error_code error;
+  const fs::path canonical = fs::weakly_canonical(fs::absolute(path, error), error);
+  return error ? path : canonical;
+}
+
 // The name that was typed and the file that it leads to must not promise different things.
 absl::Status ChooseFormat(Destination& destination) {
   std::string chosen;
@@ -90,6 +97,10 @@ absl::StatusOr<Destination> Destination::Resolve(const std::string& out,
         other.st_ino == file.st_ino) {
       return Refuse(out, absl::StrCat("is the same file as ", input.flag, " ", input.path,
                                       ", which would be lost; write the result elsewhere"));
+    }
+    if (!exists && !input.path.empty() && Canonical(input.path) == Canonical(destination.path)) {
+      return Refuse(out, absl::StrCat("would become a part of the checkpoint of ", input.flag,
+                                      "; write the result elsewhere"));
     }
   }
   if (S_ISBLK(file.st_mode)) return Refuse(out, "is a disk; name a file");

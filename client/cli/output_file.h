@@ -11,7 +11,7 @@
 
 namespace warpline::cli {
 
-// A file that the command reads, and the flag that named it.
+// A file that the command reads, or another of the same checkpoint, and the flag that named it.
 struct InputPath {
   const char* flag;
   std::string path;

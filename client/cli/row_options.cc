@@ -195,6 +195,7 @@ class RowOptions::Parser {
   absl::Status AllowedBitmask(const Flag& flag) {
     if (!flag.text) return absl::OkStatus();
     WARPLINE_ASSIGN_OR_RETURN(const File file, OpenRows(flag, nullptr));
+    if (file->is_short()) return flag.Error("holds 16-bit integers; expected 32- or 64-bit words");
     if (IsInteger(file->dtype())) return Mask(file, &SampleArgs::allowed_bitmask);
     return WrongType(flag, *file, "32- or 64-bit words. Pass a file of bools as --allowed-tokens");
   }

@@ -38,8 +38,9 @@ struct Input {
   int64_t vocabulary;
 };
 
-absl::StatusOr<std::shared_ptr<const TensorFile>> OpenInput(const RowFlags& flags) {
-  return OpenFloats(flags.probs + flags.logits + flags.hidden);  // Exactly one of them is set.
+absl::StatusOr<std::shared_ptr<const TensorFile>> OpenInput(const RowFlags& flags, Rank rank) {
+  return OpenFloats(flags.probs + flags.logits + flags.hidden,
+                    rank);  // Exactly one of them is set.
 }
 
 int64_t ListedTokens(const RowFlags& flags) {
@@ -158,7 +159,8 @@ void NoteIfOptionsAreIdle(const RowFlags& flags) {
 }  // namespace
 
 absl::Status Sample(const RemoteOptions& options, const RowFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags));
+  // [batch, seq, V] given to `sample` is nearly always a forgotten [:, -1].
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags, Rank::kUpToTwo));
   // Every slab must draw with the same seed, so the library cannot be left to pick it.
   std::optional<uint64_t> picked;
   if (!flags.seed) {
@@ -180,8 +182,8 @@ absl::Status Sample(const RemoteOptions& options, const RowFlags& flags) {
 }
 
 absl::Status Score(const RemoteOptions& options, const RowFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags));
-  WARPLINE_ASSIGN_OR_RETURN(const GivenTokens given, GivenTokens::Open(flags.tokens, file->rows()));
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags, Rank::kAny));
+  WARPLINE_ASSIGN_OR_RETURN(const GivenTokens given, GivenTokens::Open(flags.tokens, *file));
   NoteIfOptionsAreIdle(flags);
   const auto score = [&](const Remote& remote, Slab slab,
                          SampleArgs& args) -> absl::StatusOr<Lines> {
@@ -195,7 +197,7 @@ absl::Status Score(const RemoteOptions& options, const RowFlags& flags) {
 }
 
 absl::Status Top(const RemoteOptions& options, const RowFlags& flags) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags));
+  WARPLINE_ASSIGN_OR_RETURN(const auto file, OpenInput(flags, Rank::kAny));
   const auto list = [&](const Remote& remote, Slab, SampleArgs& args) -> absl::StatusOr<Lines> {
     const TopArgs top =
         WithAllowedSet(args, TopArgs{.hidden = args.hidden.value_or(MatrixView()), .n = flags.n});

@@ -27,7 +27,6 @@ absl::StatusOr<HeadFile> HeadFile::Open(const std::string& spec, PutOptions put)
   if (files.soft_cap) head.put.soft_cap = files.soft_cap;
   if (files.bias != nullptr) {
     WARPLINE_ASSIGN_OR_RETURN(head.put.bias, ReadBias(*files.bias, head.matrix->rows()));
-    head.bias_path = files.bias->path();
   }
   return head;
 }

@@ -18,7 +18,6 @@ struct HeadFile {
 
   std::shared_ptr<const TensorFile> matrix;
   PutOptions put;
-  std::string bias_path;  // The shard that a checkpoint's bias came from, if it has one.
 };
 
 // Fails unless `file` is a matrix, or one row, of floats.

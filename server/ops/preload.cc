@@ -4,7 +4,9 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "server/ops/weights_messages.h"
+#include "tensor/file/checkpoint_json.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -21,6 +23,17 @@ absl::Status RunAndWait(Engine& engine, const Jobs& jobs) {
     WARPLINE_RETURN_IF_ERROR(outcome->get_future().get());
   }
   return absl::OkStatus();
+}
+
+// The advice for a head that must be described by hand names flags that only `warpline put` has.
+absl::Status WithoutClientFlags(const absl::Status& status) {
+  absl::string_view cause = status.message();
+  if (!absl::ConsumeSuffix(&cause, kDescribeTheHead)) return status;
+  return Invalid(
+      cause,
+      ". If the head is only a matrix, preload that as NAME=PATH:TENSOR. Otherwise start "
+      "without it, and upload it with `warpline put PATH:TENSOR --name NAME`, adding "
+      "--bias, --scale and --soft-cap as needed");
 }
 
 // The header that a client would send.
@@ -46,7 +59,9 @@ absl::StatusOr<UploadHeader> HeaderOf(const HeadFiles& head) {
 }  // namespace
 
 absl::StatusOr<HeadFiles> OpenPreload(const std::string& spec) {
-  WARPLINE_ASSIGN_OR_RETURN(HeadFiles head, OpenHead(spec));
+  absl::StatusOr<HeadFiles> opened = OpenHead(spec);
+  if (!opened.ok()) return WithoutClientFlags(opened.status());
+  HeadFiles head = *std::move(opened);
   if (!head.matrix->is_float()) {
     return Invalid(spec, ": holds integers (", DTypeName(head.matrix->dtype()),
                    "); expected f16, bf16, f32 or f64");

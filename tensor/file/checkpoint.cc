@@ -136,13 +136,23 @@ absl::StatusOr<HeadFiles> OpenHead(const std::string& spec) {
   return head;
 }
 
-absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& spec) {
+absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& spec, Rank rank) {
   const std::optional<CheckpointSpec> checkpoint = AsCheckpoint(spec);
-  if (!checkpoint) return TensorFile::Open(spec);
+  if (!checkpoint) return TensorFile::Open(spec, rank);
   WARPLINE_ASSIGN_OR_RETURN(const Shards shards, Shards::Open(checkpoint->path));
-  if (!checkpoint->tensor.empty()) return shards.OpenTensor(checkpoint->tensor);
+  if (!checkpoint->tensor.empty()) return shards.OpenTensor(checkpoint->tensor, rank);
   return absl::InvalidArgumentError(absl::StrCat(
       checkpoint->path, ": is a checkpoint; choose a tensor with PATH:TENSOR", shards.Listing()));
+}
+
+std::set<std::string> CheckpointFiles(const std::string& spec) {
+  const std::optional<CheckpointSpec> checkpoint = AsCheckpoint(spec);
+  if (!checkpoint) return {};
+  const absl::StatusOr<Shards> shards = Shards::Open(checkpoint->path);
+  if (!shards.ok()) return {};
+  std::set<std::string> files = shards->Files();
+  files.insert(shards->folder() / "config.json");
+  return files;
 }
 
 }  // namespace warpline

@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -36,7 +37,12 @@ absl::StatusOr<HeadFiles> OpenHead(const std::string& spec);
 
 // As TensorFile::Open, and also finds a named tensor in a folder or an index. It does not read
 // config.json, and the caller checks the tensor's type and shape.
-absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& spec);
+absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& spec,
+                                                       Rank rank = Rank::kUpToTwo);
+
+// If `spec` names a folder or an index: the files that make up that checkpoint, and those that
+// would change it if they were added. Otherwise nothing.
+std::set<std::string> CheckpointFiles(const std::string& spec);
 
 }  // namespace warpline
 

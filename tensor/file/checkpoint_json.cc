@@ -163,10 +163,7 @@ bool StaysInFolder(const std::string& shard) {
 }  // namespace
 
 absl::Status CannotFindHead(absl::string_view cause) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(cause,
-                   ". To describe the head yourself, name its matrix as PATH:TENSOR and give "
-                   "--bias, --scale and --soft-cap as needed"));
+  return absl::InvalidArgumentError(absl::StrCat(cause, kDescribeTheHead));
 }
 
 absl::StatusOr<std::string> ReadJsonText(const std::string& path) {

@@ -37,7 +37,11 @@ absl::StatusOr<std::string> ReadJsonText(const std::string& path);
 absl::StatusOr<HeadConfig> ParseModelConfig(absl::string_view text);
 absl::StatusOr<ShardIndex> ParseShardIndex(absl::string_view text);
 
-// The error for a head that only the user can describe. It gives `cause`, and then how to do so.
+inline constexpr char kDescribeTheHead[] =
+    ". To describe the head yourself, name its matrix as PATH:TENSOR and give --bias, --scale and "
+    "--soft-cap as needed";
+
+// The error for a head that only the user can describe: `cause`, and then the advice above.
 absl::Status CannotFindHead(absl::string_view cause);
 
 }  // namespace warpline

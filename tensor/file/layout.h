@@ -55,9 +55,11 @@ absl::StatusOr<Layout> ReadNpyLayout(const InputFile& file);
 // An empty `name` stands for the file's only tensor.
 absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::string& name);
 
-// What comes before the rows in a file of one matrix. `name` must need no escaping in JSON.
-std::string NpyHeader(DType dtype, int64_t rows, int64_t columns);
-std::string SafetensorsHeader(const std::string& name, DType dtype, int64_t rows, int64_t columns);
+// What comes before the rows in a file of one tensor, of two or more dimensions. `name` must need
+// no escaping in JSON, and TensorBytes must accept the shape.
+std::string NpyHeader(DType dtype, absl::Span<const int64_t> shape);
+std::string SafetensorsHeader(const std::string& name, DType dtype,
+                              absl::Span<const int64_t> shape);
 
 // Text from a file, made short and safe for a terminal or a log.
 inline std::string Printable(absl::string_view text) {

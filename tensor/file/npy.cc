@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "tensor/file/layout.h"
 #include "tensor/status_macros.h"
@@ -140,14 +141,17 @@ absl::StatusOr<Layout> ReadNpyLayout(const InputFile& file) {
   return layout;
 }
 
-std::string NpyHeader(DType dtype, int64_t rows, int64_t columns) {
-  // Version 1.0, then the length that takes the header to 128 bytes, which any two sizes fit.
-  std::string header =
-      absl::StrCat(kNpyMagic, absl::string_view("\1\0\x76\0", 4), "{'descr': '<",
-                   std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->npy,
-                   "', 'fortran_order': False, 'shape': (", rows, ", ", columns, "), }");
-  header.resize(127, ' ');
-  return header + '\n';
+std::string NpyHeader(DType dtype, absl::Span<const int64_t> shape) {
+  constexpr size_t kPrefix = 10;  // The magic, version 1.0, and the length of the rest.
+  constexpr size_t kAlignment = 64;
+  std::string text =
+      absl::StrCat("{'descr': '<", std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->npy,
+                   "', 'fortran_order': False, 'shape': (", absl::StrJoin(shape, ", "), "), }");
+  const size_t length = (kPrefix + text.size() + kAlignment) / kAlignment * kAlignment - kPrefix;
+  text.resize(length - 1, ' ');
+  const std::string version_and_length = {1, 0, static_cast<char>(length),
+                                          static_cast<char>(length >> 8)};
+  return absl::StrCat(kNpyMagic, version_and_length, text, "\n");
 }
 
 }  // namespace warpline

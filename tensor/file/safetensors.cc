@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "tensor/file/layout.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
@@ -148,12 +149,13 @@ absl::StatusOr<Layout> ReadSafetensorsLayout(const InputFile& file, const std::s
   return layout;
 }
 
-std::string SafetensorsHeader(const std::string& name, DType dtype, int64_t rows, int64_t columns) {
+std::string SafetensorsHeader(const std::string& name, DType dtype,
+                              absl::Span<const int64_t> shape) {
   std::string json =
       absl::StrCat("{\"", name, R"(":{"dtype":")",
                    std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->safetensors,
-                   R"(","shape":)", ShapeText({rows, columns}), R"(,"data_offsets":[0,)",
-                   rows * columns * ElementBytes(dtype), "]}}");
+                   R"(","shape":[)", absl::StrJoin(shape, ", "), R"(],"data_offsets":[0,)",
+                   TensorBytes(dtype, shape).value_or(0), "]}}");
   const uint64_t length = (json.size() + 7) / 8 * 8;  // Readers that map the file want it aligned.
   json.resize(length, ' ');
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + json;

@@ -60,6 +60,9 @@ absl::StatusOr<ShardIndex> ReadFolder(const fs::path& folder) {
   } else if (has("adapter_config.json")) {
     cause =
         "holds only an adapter; merge it into its base model with merge_and_unload, and save that";
+  } else if (has("snapshots")) {
+    cause =
+        "is a model's place in the hub's cache; name one of the folders in its snapshots folder";
   }
   return AtPath(folder, absl::InvalidArgumentError(cause));
 }
@@ -102,9 +105,16 @@ absl::StatusOr<SafetensorsEntry> Shards::Describe(const std::string& name) const
                                                  "', though the index says that it does"));
 }
 
-absl::StatusOr<std::unique_ptr<TensorFile>> Shards::OpenTensor(const std::string& name) const {
+absl::StatusOr<std::unique_ptr<TensorFile>> Shards::OpenTensor(const std::string& name,
+                                                               Rank rank) const {
   WARPLINE_RETURN_IF_ERROR(Describe(name).status());
-  return TensorFile::Open(absl::StrCat((folder_ / index_.at(name)).string(), ":", name));
+  return TensorFile::Open(absl::StrCat((folder_ / index_.at(name)).string(), ":", name), rank);
+}
+
+std::set<std::string> Shards::Files() const {
+  std::set<std::string> files = {folder_ / kSingleFile, folder_ / kIndexFile};
+  for (const auto& [name, shard] : index_) files.insert(folder_ / shard);
+  return files;
 }
 
 std::string Shards::Listing() const {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -24,7 +25,11 @@ class Shards {
 
   // Both are NOT_FOUND for a wrong name, and then list the largest tensors.
   absl::StatusOr<SafetensorsEntry> Describe(const std::string& name) const;
-  absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& name) const;
+  absl::StatusOr<std::unique_ptr<TensorFile>> OpenTensor(const std::string& name,
+                                                         Rank rank = Rank::kUpToTwo) const;
+
+  // The paths that decide what the checkpoint's tensors are, whether or not they exist.
+  std::set<std::string> Files() const;
 
   // Lines to end an error with: the largest tensors of the shards that can be read.
   std::string Listing() const;

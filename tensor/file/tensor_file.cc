@@ -101,13 +101,19 @@ void Transpose(const char* in, int64_t rows, int64_t columns, char* out, int64_t
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TensorFile>> TensorFile::Open(const std::string& spec) {
+absl::StatusOr<std::unique_ptr<TensorFile>> TensorFile::Open(const std::string& spec, Rank rank) {
   const auto [path, name] = SplitSpec(spec);
   absl::StatusOr<InputFile> file = InputFile::Open(path);
   if (!file.ok()) return Named(path, file.status());
   absl::StatusOr<Layout> layout = ReadLayout(*file, name);
   if (!layout.ok()) return Named(path, layout.status());
-  if (layout->shape.size() > 2) {
+  if (layout->shape.size() > 2 && rank == Rank::kAny && layout->fortran_order) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(spec, ": has shape ", ShapeText(layout->shape),
+                     " in Fortran order; save it after numpy.ascontiguousarray"));
+  }
+  // NumPy's own limit is 64.
+  if (layout->shape.size() > (rank == Rank::kAny ? 64 : 2)) {
     return absl::InvalidArgumentError(absl::StrCat(
         spec, ": has shape ", ShapeText(layout->shape), "; reshape it to [rows, columns]",
         layout->shape.size() == 3 ? ", or keep each sequence's last position with [:, -1]" : ""));
@@ -119,7 +125,10 @@ TensorFile::TensorFile(std::string spec, std::string path, InputFile file, Layou
     : spec_(std::move(spec)),
       path_(std::move(path)),
       file_(std::move(file)),
-      layout_(std::move(layout)) {}
+      layout_(std::move(layout)) {
+  // This cannot overflow: reading the layout multiplied the same sizes in the same order.
+  for (size_t i = 1; i < shape().size(); ++i) rows_ *= shape()[i - 1];
+}
 
 absl::Status TensorFile::ReadRows(int64_t first, int64_t count, DType as, void* out) const {
   WARPLINE_RETURN_IF_ERROR(CheckRead(first, count, rows(), as));

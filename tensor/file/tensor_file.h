@@ -13,13 +13,20 @@
 
 namespace warpline {
 
+// How many dimensions a tensor may have.
+enum class Rank {
+  kUpToTwo,
+  kAny,  // Such as [batch, seq, K], which is read as batch * seq rows.
+};
+
 // One tensor in a .npy or .safetensors file, read a range of rows at a time so that it need not
 // fit in memory. Errors name the file and the cause. Thread-safe.
 class TensorFile {
  public:
   // `spec` is FILE or FILE:TENSOR. The name may be left out when the file has one tensor. The
-  // format is told from the content, and a tensor of more than two dimensions is an error.
-  static absl::StatusOr<std::unique_ptr<TensorFile>> Open(const std::string& spec);
+  // format is told from the content.
+  static absl::StatusOr<std::unique_ptr<TensorFile>> Open(const std::string& spec,
+                                                          Rank rank = Rank::kUpToTwo);
 
   const std::string& spec() const { return spec_; }
   // The part of spec() that names the file.
@@ -29,11 +36,12 @@ class TensorFile {
   // ones are kI32.
   DType dtype() const { return layout_.dtype; }
   bool is_unsigned() const { return layout_.is_unsigned; }
+  bool is_short() const { return layout_.is_short; }  // Whether it holds 16-bit integers.
   bool is_float() const { return IsFloat(dtype()); }
   const std::vector<int64_t>& shape() const { return layout_.shape; }
 
   // The tensor as a matrix: a 1-D tensor is a single row, and a scalar is a row of one.
-  int64_t rows() const { return shape().size() == 2 ? shape().front() : 1; }
+  int64_t rows() const { return rows_; }
   int64_t columns() const { return shape().empty() ? 1 : shape().back(); }
 
   // Writes rows to `out`, row-major and little-endian. `as` is dtype(), kI64 for an integer tensor,
@@ -64,6 +72,7 @@ class TensorFile {
   std::string path_;
   InputFile file_;
   Layout layout_;
+  int64_t rows_ = 1;
 };
 
 }  // namespace warpline

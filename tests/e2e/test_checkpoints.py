@@ -283,6 +283,7 @@ def test_a_damaged_folder_is_refused(readers, case):
         (["config.json", "pytorch_model.bin"], "only as pytorch_model.bin"),
         (["config.json", "pytorch_model.bin.index.json"], "only as pytorch_model.bin"),
         (["adapter_config.json", "adapter_model.safetensors"], "only an adapter"),
+        (["snapshots"], "name one of the folders in its snapshots"),
     ],
 )
 def test_a_folder_without_a_readable_model(readers, files, phrase):

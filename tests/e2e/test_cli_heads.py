@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cli_runner import Runner
 from head_reference import assert_close, logits_of, normal, write_model
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from scenarios import ids_on, target_of
 
 HIDDEN, MATRIX, BIAS = normal(5, 32), normal(300, 32) / 4, normal(300)
@@ -69,6 +69,31 @@ def test_a_folder_where_it_does_not_belong(run, tmp_path):
         before = shard.read_bytes()
         assert "--b" in run.error("gemm", "--a", HIDDEN, "--b", "m", "--out", shard)
         assert shard.read_bytes() == before
+
+
+def test_the_output_never_changes_a_checkpoint(run, tmp_path):
+    folder = write_model(tmp_path / "m", "phi", MATRIX, BIAS)
+    (tmp_path / "link.safetensors").symlink_to(folder / "lm_head.bias.safetensors")
+    (tmp_path / "alias").symlink_to(folder)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    # The command does not read these, but a new model.safetensors would hide the index.
+    outs = ("m/lm_head.bias.safetensors", "link.safetensors", "alias/model.safetensors")
+    for a, b in [(HIDDEN, "m:lm_head.weight"), ("m:lm_head.weight", HIDDEN)]:
+        for out in outs:
+            assert "write the result elsewhere" in run.error(
+                "gemm", "--a", a, "--b", b, "--out", out
+            )
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+    run("gemm", "--a", HIDDEN, "--b", "m", "--out", "m/logits.safetensors")
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (1, 2, 1, 3), (0, 4), (1,) * 30])
+def test_gemm_keeps_leading_dimensions(run, tmp_path, shape):
+    a = normal(*shape, 32)
+    flat = run.gemm("--a", a.reshape(-1, 32), "--b", MATRIX).reshape(*shape, 300)
+    assert np.array_equal(run.gemm("--a", a, "--b", MATRIX), flat)
+    run("gemm", "--a", a, "--b", MATRIX, "--out", "c.safetensors")
+    assert np.array_equal(load_file(tmp_path / "c.safetensors")["c"], flat)
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,25 @@ def test_a_million_rows_take_flat_memory_and_keep_their_order(run, tmp_path):
     expected = np.full(rows, -np.log(64))
     expected[::100_003] = pick(log_softmax(logits[::100_003]), tokens[::100_003])
     assert_close(np.loadtxt(tmp_path / "out.txt", usecols=0), np.where(tokens < 0, 0, expected))
+
+
+def test_score_and_top_take_sequences(run):
+    head, hidden, tokens = (
+        ("--weights", run.put(MATRIX)),
+        HIDDEN.reshape(2, 3, 32),
+        TOKENS.reshape(2, 3),
+    )
+    flat = run("score", "--hidden", HIDDEN, *head, "--tokens", TOKENS).stdout
+    score = ("score", "--hidden", hidden, *head, "--tokens")
+    for given in (TOKENS, tokens, tokens[..., None]):
+        assert run(*score, given).stdout == flat
+    assert "has shape [3, 2]; expected [2, 3]" in run.error(*score, tokens.T)
+    top = ("top", *head, "--hidden")
+    assert run(*top, hidden).stdout == run(*top, HIDDEN).stdout
+    assert "ascontiguousarray" in run.error(*top, np.asfortranarray(hidden))
+    assert "[:, -1]" in run.error("sample", "--hidden", hidden, *head)
+
+
+def test_16_bit_words_are_not_taken_for_32_bit_ones(run):
+    message = run.error("sample", "--logits", LOGITS, "--allowed-bitmask", np.ones(10, np.int16))
+    assert "holds 16-bit integers; expected 32- or 64-bit words" in message

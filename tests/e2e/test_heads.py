@@ -129,7 +129,9 @@ def test_preload_finds_the_head_in_a_folder(start_server, tmp_path):
 def test_preload_refuses_an_unchecked_model_before_it_loads_anything(start_server, tmp_path):
     write_model(tmp_path, MATRIX, model_type="novel")
     good = f"a={tmp_path}:lm_head.weight"
-    with pytest.raises(StartError, match="--preload b: .*novel.*--soft-cap") as error:
+    with pytest.raises(
+        StartError, match="--preload b: .*novel.*`warpline put .*--soft-cap"
+    ) as error:
         start_server("--preload", good, "--preload", f"b={tmp_path}")
     assert "preloading" not in str(error.value)
 

@@ -77,6 +77,10 @@ def _read_folder(folder: str) -> dict[str, str]:
             "holds only an adapter; merge it into its base model with merge_and_unload, and save "
             "that"
         )
+    elif has("snapshots"):
+        cause = (
+            "is a model's place in the hub's cache; name one of the folders in its snapshots folder"
+        )
     else:
         cause = (
             f"is a directory with no {_SINGLE_FILE} or {_INDEX_FILE}; name a model's folder, or a "
