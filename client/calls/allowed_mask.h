@@ -25,8 +25,9 @@ class AllowedMask {
   // Checks the width. The server does that for a call that does not know its vocabulary.
   absl::Status SetVocabulary(int64_t vocabulary);
 
-  // 64-bit words cannot be sent without it, since the last one may be half padding.
-  bool needs_vocabulary() const { return matrix_ && matrix_->dtype == DType::kI64; }
+  // The server sees only 32-bit words. It cannot check the number of bools, or tell that the last
+  // 64-bit word is half padding.
+  bool needs_vocabulary() const { return matrix_ && matrix_->dtype != DType::kI32; }
 
   // What a row's own mask adds to it on the wire.
   int64_t row_bytes() const { return matrix_ && matrix_->rows > 1 ? 4 * words_ : 0; }

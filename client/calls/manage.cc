@@ -2,6 +2,7 @@
 // requests to each replica in turn.
 
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <set>
 #include <utility>
@@ -20,14 +21,16 @@ namespace {
 constexpr size_t kSpareQuestions = 8;
 
 // How long to wait for addresses that are still connecting. A paused replica never finishes that.
-absl::Duration TimeToConnect(const std::string& target) {
-  return absl::Seconds(NamesSeveral(target) ? 1 : 0);
-}
+constexpr absl::Duration kTimeToConnect = absl::Seconds(1);
+constexpr absl::Duration kTimeToLookUp = absl::Milliseconds(500);
 
 class Replicas {
  public:
   Replicas(const ClientCore& core, CallContext& call)
-      : transport_(*core.transport), call_(call), channel_(transport_.NewChannel()) {}
+      : target_(core.options.target),
+        transport_(*core.transport),
+        call_(call),
+        channel_(transport_.NewChannel()) {}
 
   template <typename Response>
   absl::StatusOr<Response> AskNext(const char* method, const google::protobuf::Message& request) {
@@ -42,20 +45,26 @@ class Replicas {
     return AskNext<v1::GetServerInfoResponse>("GetServerInfo", v1::GetServerInfoRequest());
   }
 
-  absl::StatusOr<std::set<std::string>> Find(absl::Duration time_to_connect) {
-    const absl::Time connected = absl::Now() + time_to_connect;
+  absl::StatusOr<Census> Find() {
+    const int listed =
+        CountListed(target_, std::min(call_.deadline(), absl::Now() + kTimeToLookUp));
+    const absl::Time connected =
+        NamesSeveral(target_) ? absl::Now() + kTimeToConnect : absl::InfinitePast();
     std::set<std::string> seen;
     for (size_t repeats = 0; repeats <= kSpareQuestions + seen.size(); ++repeats) {
       WARPLINE_ASSIGN_OR_RETURN(const auto info, DescribeNext());
       const bool is_new = seen.insert(info.replica()).second;
-      const bool early = std::ssize(seen) < channel_->sockets->Count() && absl::Now() < connected;
+      // An address that refuses has no socket, and a replica with two addresses has two.
+      const int expected = std::min(channel_->sockets->Count(), listed > 0 ? listed : INT_MAX);
+      const bool early = std::ssize(seen) < expected && absl::Now() < connected;
       if (is_new || early) repeats = 0;
       if (early && !is_new) call_.Sleep(absl::Milliseconds(10));
     }
-    return seen;
+    return Census{std::move(seen), listed};
   }
 
  private:
+  const std::string& target_;
   Transport& transport_;
   CallContext& call_;
   Channel channel_;
@@ -65,8 +74,8 @@ absl::Status ForEachReplica(const ClientCore& core, CallContext& call,
                             absl::FunctionRef<absl::Status(Replicas&)> ask) {
   return core.Retry(call, [&]() -> absl::Status {
     Replicas replicas(core, call);
-    WARPLINE_ASSIGN_OR_RETURN(const auto found, replicas.Find(TimeToConnect(core.options.target)));
-    for (size_t i = 0; i < found.size(); ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
+    WARPLINE_ASSIGN_OR_RETURN(const Census found, replicas.Find());
+    for (size_t i = 0; i < found.answered.size(); ++i) WARPLINE_RETURN_IF_ERROR(ask(replicas));
     return absl::OkStatus();
   });
 }
@@ -86,8 +95,8 @@ void Merge(const TensorInfo& other, TensorInfo& into) {
 
 }  // namespace
 
-absl::StatusOr<std::set<std::string>> FindReplicas(const ClientCore& core, CallContext& call) {
-  return Replicas(core, call).Find(TimeToConnect(core.options.target));
+absl::StatusOr<Census> FindReplicas(const ClientCore& core, CallContext& call) {
+  return Replicas(core, call).Find();
 }
 
 absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call) {

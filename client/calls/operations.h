@@ -30,8 +30,13 @@ absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call);
 absl::StatusOr<std::vector<TensorInfo>> List(const ClientCore& core, CallContext& call);
 absl::Status Delete(const ClientCore& core, CallContext& call, const std::string& id_or_name);
 
-// The ServerInfo::replica of each replica that answers now. It is one attempt, with no retry.
-absl::StatusOr<std::set<std::string>> FindReplicas(const ClientCore& core, CallContext& call);
+struct Census {
+  std::set<std::string> answered;  // Each one's ServerInfo::replica.
+  int listed = 0;                  // How many replicas the target lists, or 0 if that is not known.
+};
+
+// Which replicas answer now. It is one attempt, with no retry.
+absl::StatusOr<Census> FindReplicas(const ClientCore& core, CallContext& call);
 
 }  // namespace warpline::client
 

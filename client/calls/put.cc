@@ -1,7 +1,7 @@
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <set>
 #include <utility>
 #include <vector>
 
@@ -36,20 +36,23 @@ absl::StatusOr<TensorInfo> PutOn(ClientCore& core, CallContext& call, const std:
   return info;
 }
 
-absl::StatusOr<std::set<std::string>> EveryReplica(ClientCore& core, CallContext& call) {
-  WARPLINE_ASSIGN_OR_RETURN(std::set<std::string> replicas, FindReplicas(core, call));
-  // A load balancer shows each connection one replica, so those that calls use may be others.
-  if (!NamesSeveral(core.options.target)) replicas.merge(core.streams.IdleReplicas());
-  return replicas;
-}
+// What the attempts of a Put with a name have achieved.
+struct Progress {
+  std::map<std::string, TensorInfo> done;  // By replica.
+  int listed = 0;                          // As in Census.
+};
 
-// Uploads to the replicas that answer and are not in `done` yet. They go side by side, so that the
+// Uploads to the replicas that answer and are not done yet. They go side by side, so that the
 // name moves on all of them at about the same time.
 absl::Status PutOnTheRest(ClientCore& core, CallContext& call, const WeightsContent& content,
-                          std::map<std::string, TensorInfo>& done) {
-  WARPLINE_ASSIGN_OR_RETURN(const auto replicas, EveryReplica(core, call));
+                          Progress& progress) {
+  WARPLINE_ASSIGN_OR_RETURN(Census census, FindReplicas(core, call));
+  // A load balancer shows each connection one replica, so those that calls use may be others.
+  if (!NamesSeveral(core.options.target)) census.answered.merge(core.streams.IdleReplicas());
+  progress.listed = census.listed;
+  std::map<std::string, TensorInfo>& done = progress.done;
   std::vector<std::string> rest;
-  for (const std::string& replica : replicas) {
+  for (const std::string& replica : census.answered) {
     if (!done.contains(replica)) rest.push_back(replica);
   }
   if (rest.empty()) return absl::OkStatus();
@@ -72,8 +75,10 @@ absl::Status PutOnTheRest(ClientCore& core, CallContext& call, const WeightsCont
 absl::StatusOr<Weights> PutOnAll(ClientCore& core, CallContext& call,
                                  const WeightsContent& content) {
   const std::string& name = content.put.name;
-  std::map<std::string, TensorInfo> done;
-  absl::Status status = core.Retry(call, [&] { return PutOnTheRest(core, call, content, done); });
+  Progress progress;
+  absl::Status status =
+      core.Retry(call, [&] { return PutOnTheRest(core, call, content, progress); });
+  const std::map<std::string, TensorInfo>& done = progress.done;
   if (done.empty()) return status;
   if (!status.ok()) {
     return absl::Status(status.code(),
@@ -89,6 +94,7 @@ absl::StatusOr<Weights> PutOnAll(ClientCore& core, CallContext& call,
                      name, "'; put it again"));
   }
   info.names = {name};
+  info.missed_replicas = std::max(progress.listed - static_cast<int>(done.size()), 0);
   return WeightsSource::ById(std::move(info));
 }
 

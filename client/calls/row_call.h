@@ -46,8 +46,8 @@ class RowCall {
     WARPLINE_RETURN_IF_ERROR(mask.CheckForm(Operation::kName));
 
     const RowCall checked(*core, call, operation, input);
-    const bool hold =
-        input.is_hidden() && (mask.needs_vocabulary() || checked.CutRows(mask).several());
+    const bool needs_shape = mask.needs_vocabulary() && !WeightsSource::HasShape(args.weights);
+    const bool hold = input.is_hidden() && (needs_shape || checked.CutRows(mask).several());
     absl::StatusOr<Result> result;
     WARPLINE_RETURN_IF_ERROR(
         WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {

@@ -1,4 +1,6 @@
 // The commands about a server and its resident weights.
+#include <map>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -20,6 +22,16 @@ absl::StatusOr<client::HeadFile> OpenWithSteps(const PutFlags& flags) {
   WARPLINE_ASSIGN_OR_RETURN(const auto bias, OpenTensor(flags.bias));
   WARPLINE_ASSIGN_OR_RETURN(put.bias, client::ReadBias(*bias, head.matrix->rows()));
   return client::HeadFile::Open(flags.path, std::move(put));
+}
+
+void NoteNamesThatDiffer(const std::vector<TensorInfo>& resident) {
+  std::map<std::string, int> versions;
+  for (const TensorInfo& tensor : resident) {
+    for (const std::string& name : tensor.names) ++versions[name];
+  }
+  for (const auto& [name, count] : versions) {
+    if (count > 1) Note(absl::StrCat("the replicas have ", count, " versions of '", name, "'"));
+  }
 }
 
 }  // namespace
@@ -61,6 +73,7 @@ absl::Status List(const RemoteOptions& options) {
         tensor.idle_seconds ? "used " + SecondsText(*tensor.idle_seconds) + " ago" : "never used",
         StepsText(tensor));
   }
+  NoteNamesThatDiffer(resident);
   return absl::OkStatus();
 }
 
@@ -89,6 +102,12 @@ absl::Status Put(const RemoteOptions& options, const PutFlags& flags) {
     const std::string steps = StepsText(weights.info());
     Note(absl::StrCat("put ", file->spec(), ", ", TypeAndShape(weights.info()),
                       steps.empty() ? "" : ", with ", steps));
+  }
+  if (const int missed = weights.info().missed_replicas; missed > 0) {
+    Note(absl::StrCat(missed,
+                      " of the target's replicas did not answer. One that comes back may "
+                      "serve an older '",
+                      flags.name, "' until you put it again"));
   }
   absl::PrintF("%s\n", weights.id());
   return absl::OkStatus();

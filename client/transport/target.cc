@@ -1,9 +1,14 @@
 #include "client/transport/target.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 
 #include <algorithm>
+#include <future>
+#include <map>
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -79,6 +84,18 @@ bool IsLoopback(const Address& address) {
           (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == 127));
 }
 
+int LookUpAndCount(const std::string& host) {
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return 0;
+  std::map<int, std::set<std::string>> by_family;
+  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
+    by_family[one->ai_family].emplace(reinterpret_cast<const char*>(one->ai_addr), one->ai_addrlen);
+  }
+  freeaddrinfo(found);
+  return static_cast<int>(std::max(by_family[AF_INET].size(), by_family[AF_INET6].size()));
+}
+
 }  // namespace
 
 absl::Status CheckTarget(absl::string_view target) {
@@ -92,6 +109,23 @@ absl::Status CheckTarget(absl::string_view target) {
 
 bool NamesSeveral(absl::string_view target) {
   return absl::StartsWith(target, "dns:") || absl::StrContains(target, ',');
+}
+
+int CountListed(absl::string_view target, absl::Time deadline) {
+  if (IsUnix(target) || !NamesSeveral(target)) return 0;
+  const Addresses addresses = Parse(target);
+  if (!absl::StartsWith(target, "dns:")) {
+    std::set<std::pair<absl::string_view, absl::string_view>> distinct;
+    for (const Address& address : addresses.replicas) distinct.emplace(address.host, address.port);
+    return static_cast<int>(distinct.size());
+  }
+  if (!addresses.name_server.host.empty() || addresses.replicas.size() != 1) return 0;
+  // getaddrinfo has no deadline, so it runs on a thread that can be left behind.
+  std::packaged_task<int(const std::string&)> look_up(LookUpAndCount);
+  std::future<int> count = look_up.get_future();
+  std::thread(std::move(look_up), std::string(addresses.replicas.front().host)).detach();
+  const bool known = count.wait_until(absl::ToChronoTime(deadline)) == std::future_status::ready;
+  return known ? count.get() : 0;
 }
 
 bool IsLocal(absl::string_view target) {

@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 
 namespace warpline::client {
 
@@ -15,6 +16,11 @@ bool IsLocal(absl::string_view target);
 
 // Whether the target is written for several replicas: with dns:, or as a list.
 bool NamesSeveral(absl::string_view target);
+
+// How many replicas such a target lists, which takes a look-up for dns:. A replica may have both an
+// IPv4 and an IPv6 address, so this counts the commoner kind. It is 0 if that is not known by
+// `deadline`, if the target names its own DNS server, and for any other target.
+int CountListed(absl::string_view target, absl::Time deadline);
 
 }  // namespace warpline::client
 

@@ -85,6 +85,17 @@ TEST(TargetTest, OnlyLoopbackAndUnixTargetsAreLocal) {
   }
 }
 
+TEST(TargetTest, CountsTheReplicasThatItLists) {
+  const auto count = [](const char* target) {
+    return client::CountListed(target, absl::InfiniteFuture());
+  };
+  EXPECT_EQ(count("ipv4:127.0.0.1:1,127.0.0.1:2,127.0.0.1:1"), 2);
+  EXPECT_EQ(count("dns:///localhost:1"), 1);  // Even where it has an IPv6 address too.
+  for (const char* unknown : {"localhost:1", "unix:a,b", "dns://127.0.0.1:53/localhost:1"}) {
+    EXPECT_EQ(count(unknown), 0) << unknown;
+  }
+}
+
 // The second at which a wait is given up, with a limit of 10 s.
 int GivesUpAt(const std::function<client::Traffic(uint64_t second)>& traffic, bool heard_elsewhere,
               int64_t sent = 0) {

@@ -49,6 +49,7 @@ class _Handle:
     preloaded: bool
     age_seconds: float
     idle_seconds: float | None
+    missed_replicas: int
     handle: int | None = None
     array: np.ndarray | None = None
     path: Path | None = None

@@ -8,6 +8,7 @@ import time
 import numpy as np
 from cli_runner import Runner
 from harness import wait_until
+from scenarios import paused, target_of
 
 SLABS = np.ones((300_000, 4), np.float16)  # A slab has 65,536 rows.
 
@@ -79,3 +80,13 @@ def test_the_timeout_holds_when_the_server_pauses_in_mid_command(bin_dir, start_
     assert time.monotonic() - start < 6
     assert process.returncode == 1
     assert os.listdir(out) == []
+
+
+def test_a_replica_that_misses_a_name_is_reported(bin_dir, start_server, tmp_path):
+    servers = [start_server(), start_server()]
+    run = Runner(bin_dir, target_of(servers), tmp_path)
+    assert run("put", SLABS[:8], "--name", "head").stderr == run("list").stderr == ""
+    with paused(servers[1]):
+        said = run("put", -SLABS[:8], "--name", "head").stderr
+    assert "1 of the target's replicas did not answer" in said
+    assert "the replicas have 2 versions of 'head'" in run("list").stderr

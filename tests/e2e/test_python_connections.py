@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import warpline
 from harness import Certificates, wait_until
 from python_clients import FORMS, connect
-from warpline._target import is_local
+from warpline._target import count_listed, is_local
 
 either_form = pytest.mark.parametrize("form", FORMS)
 
@@ -155,3 +156,22 @@ def test_a_port_that_grpc_would_wrap_is_refused():
                 kind(target)
     for target in ["127.0.0.1:65535", "[::1]:1", "[::1]", "unix:a:99999", "unix-abstract:99999"]:
         warpline.Client(target).close()
+
+
+def test_a_replica_with_two_addresses_counts_once(monkeypatch):
+    addresses = [(socket.AF_INET, f"127.0.0.{n}") for n in (1, 2, 2)] + [(socket.AF_INET6, "::1")]
+    found = [(family, socket.SOCK_STREAM, 6, "", (host, 0)) for family, host in addresses]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    counts = {"dns:///warpline.test:1": 2, "ipv4:127.0.0.1:1,127.0.0.1:2,127.0.0.1:1": 2}
+    counts |= {"dns://127.0.0.1:53/warpline.test:1": 0, "warpline.test:1": 0, "unix:a,b": 0}
+    assert {target: count_listed(target).result(30) for target in counts} == counts
+
+
+def test_put_warns_of_a_replica_that_it_missed(start_server):
+    servers = [start_server(), start_server()]
+    servers[1].kill()
+    with (
+        warpline.Client("ipv4:" + ",".join(server.target for server in servers)) as client,
+        pytest.warns(RuntimeWarning, match='1 of the replicas .* an older "head"'),
+    ):
+        client.put(np.ones((2, 2), np.float16), name="head")

@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import json
 import threading
+import time
 import weakref
 
 import ml_dtypes
@@ -186,6 +187,7 @@ def test_a_name_moves_behind_a_load_balancer(form, start_server):
     assert all(served(server, "gemm") == 3 for server in servers)
 
 
+@pytest.mark.filterwarnings("ignore:1 of the replicas")
 def test_a_replica_that_refuses_a_name_is_reported(form, start_server, tmp_path):
     np.save(tmp_path / "head.npy", version(1))
     servers = [start_server("--preload", f"head={tmp_path}/head.npy"), start_server()]
@@ -211,13 +213,14 @@ def test_list_joins_the_replicas_and_delete_takes_an_id_a_name_or_a_handle(form,
     with connect(form, target_of(servers)) as client, warpline.Client(servers[0].target) as one:
         head = one.put(MATRIX, name="b", scale=2)
         assert client.put(MATRIX, name="a", scale=2) == head
+        time.sleep(0.25)
         [listed] = client.list()
         assert (listed, listed.names, listed.scale) == (head, ("a", "b"), 2)
         assert listed.idle_seconds is None and not listed.preloaded
-        assert listed.age_seconds > 0.2  # Counting the replicas takes that long.
+        assert listed.age_seconds > 0.2
         one.gemm(HIDDEN, "a")
         [used] = client.list()
-        assert 0 <= used.idle_seconds < used.age_seconds - listed.age_seconds + 0.1
+        assert 0 <= used.idle_seconds < used.age_seconds - 0.2
 
         client.delete("a")
         assert [ids_on(server) for server in servers] == [[head.id], []]

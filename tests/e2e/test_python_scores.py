@@ -108,6 +108,7 @@ def test_padding_scores_zero_and_a_bad_row_nan(client):
     assert (result.kept.counts[2, 1], result.kept.tokens[2, 1, 0]) == (0, -1)
 
 
+@pytest.mark.filterwarnings("ignore:score gave raw")
 def test_options_may_follow_the_leading_dimensions(client):
     temperature = np.array([[4.0], [1.0], [2.0]])
     allowed = np.random.default_rng(1).random((BATCH, 1, VOCABULARY)) < 0.5
@@ -264,3 +265,28 @@ def test_a_wrong_argument_of_score_is_named(uncut, arguments, message):
 def test_a_wrong_argument_of_top_is_named(uncut, arguments, message):
     with pytest.raises(warpline.InvalidArgumentError, match=message):
         uncut.top(**{"hidden": HIDDEN, "weights": HEAD, **arguments})
+
+
+def test_a_dense_bias_must_fit_the_head(client):
+    client.put(HEAD, name="biased")
+    bias = np.zeros(VOCABULARY)
+    bias[7] = 1000
+    for weights in ("biased", HEAD):
+        # These look like ids, and would have been added to tokens 0 and 1.
+        with pytest.raises(warpline.InvalidArgumentError, match="logit_bias: got 2 .* 200"):
+            client.sample(hidden=HIDDEN[0, 0], weights=weights, logit_bias=np.array([5.0, 17.0]))
+        assert client.sample(hidden=HIDDEN[0, 0], weights=weights, logit_bias=bias).tokens == [7]
+
+
+def test_score_warns_of_options_that_the_default_mode_passes_over(client, recwarn):
+    raw_scores = client.score(TOKENS, logits=LOGITS, temperature=0.5, logprobs_mode="raw")
+    assert not [one for one in recwarn if "logprobs_mode" in str(one.message)]
+    with pytest.warns(UserWarning, match='logprobs_mode="processed"'):
+        scores = client.score(TOKENS, logits=LOGITS, temperature=0.5)
+    assert np.array_equal(scores.logprobs, raw_scores.logprobs)
+
+
+def test_a_path_in_place_of_weights_is_sent_to_put(client, tmp_path):
+    for path in (tmp_path, str(tmp_path)):
+        with pytest.raises(warpline.InvalidArgumentError, match=r"weights: .* is a path.*put\(\)"):
+            client.top(HIDDEN, path)

@@ -68,6 +68,7 @@ def stored_bytes(server):
 
 
 @pytest.mark.parametrize("source", ["probs", "logits", "hidden"])
+@pytest.mark.filterwarnings("ignore:score gave raw")
 def test_scores_match_float64(client, source):
     given, logits = {
         "probs": ({"probs": np.exp(LOGITS)}, LOGITS),
@@ -279,6 +280,7 @@ def test_a_name_moves_under_load_without_a_failure_or_a_leak(connect, start_serv
         assert np.array_equal(result.scores, pick(logits, result.ids))
 
 
+@pytest.mark.filterwarnings("ignore:1 of the replicas")
 def test_a_restarted_replica_gets_the_next_version(connect, start_server):
     servers = [start_server(), start_server()]
     with connect(target_of(servers), **CUT) as client:
@@ -308,6 +310,7 @@ def test_a_name_is_put_again_on_a_lone_server_that_restarted(connect, start_serv
     assert names_on(server) == {"head": head.id}
 
 
+@pytest.mark.filterwarnings("ignore:1 of the replicas")
 def test_a_paused_replica_misses_a_name_and_gets_the_next(connect, start_server):
     servers = [start_server(), start_server()]
     with connect(target_of(servers)) as client:
@@ -315,8 +318,46 @@ def test_a_paused_replica_misses_a_name_and_gets_the_next(connect, start_server)
         with paused(servers[1]):
             second = client.put(-MATRIX, name="head", timeout=8)
         assert names_on(servers[0]) == {"head": second.id}
+        assert second.missed_replicas == 1
+        # The handle never reaches the old version, which the other replica is serving again.
+        assert {client.top(HIDDEN, second).weights for _ in range(8)} == {second.id}
         third = client.put(MATRIX, name="head", **STEPS)
+        assert third.missed_replicas == 0
     assert [names_on(server) for server in servers] == [{"head": third.id}] * 2
+
+
+@pytest.mark.filterwarnings("ignore:1 of the replicas")
+def test_a_replica_that_is_down_is_counted_and_fails_no_put(connect, start_server):
+    live, down = start_server(), start_server()
+    down.kill()
+    with connect(target_of([live, down])) as client:
+        assert client.put(MATRIX, name="head").missed_replicas == 1
+    for target in (live.target, "dns:///" + live.target.replace("127.0.0.1", "localhost")):
+        with connect(target) as client:
+            assert client.put(MATRIX, name="head").missed_replicas == 0
+
+
+@pytest.mark.parametrize("bools", [VOCABULARY - 1, VOCABULARY + 1])
+def test_a_mask_must_fit_a_named_head_to_the_token(connect, server, bools):
+    with connect(server.target) as client:
+        client.put(MATRIX, name="masked")
+    with (
+        connect(server.target) as client,
+        pytest.raises(warpline.InvalidArgumentError, match=f"allowed_tokens: .*{bools}.*300"),
+    ):
+        client.top(HIDDEN[:1], "masked", allowed_tokens=np.ones((1, bools), bool))
+
+
+def test_a_call_with_no_time_left_changes_nothing(connect, start_server):
+    server = start_server()
+    with connect(server.target) as client:
+        client.info()
+        for timeout in (0, -1):
+            with pytest.raises(warpline.DeadlineExceededError):
+                client.put(MATRIX, name="head", timeout=timeout)
+            with pytest.raises(warpline.DeadlineExceededError):
+                client.score(TOKENS, logits=LOGITS, timeout=timeout)
+    assert ids_on(server) == []
 
 
 def test_a_replica_that_refuses_a_name_is_reported(connect, start_server, tmp_path):

@@ -88,3 +88,14 @@ def test_the_new_models_describe_themselves(triton_client):
         ("ids", "INT32", [-1, -1]),
         ("scores", "FP32", [-1, -1]),
     ]
+
+
+@pytest.mark.parametrize(("bools", "cause"), [(499, "padded"), (501, "expected 500")])
+def test_a_mask_of_bools_must_fit_to_the_token(triton_client, bools, cause):
+    mask = np.ones((1, bools), bool)
+    for model, rows in (
+        ("sample.policy.v1", {"hidden": HIDDEN}),
+        ("sample_logits", {"logits": LOGITS}),
+    ):
+        with pytest.raises(triton.InferenceServerException, match=f"has {bools} bools.*{cause}"):
+            triton_client.infer(model, inputs(**rows, allowed_tokens=mask))

@@ -111,6 +111,7 @@ Json Describe(const TensorInfo& info) {
           {"scale", OrNull(info.scale)},
           {"soft_cap", OrNull(info.soft_cap)},
           {"preloaded", info.preloaded},
+          {"missed_replicas", info.missed_replicas},
           {"age_seconds", info.age_seconds},
           {"idle_seconds", OrNull(info.idle_seconds)}};
 }

@@ -64,6 +64,9 @@ struct TensorInfo {
   // Only Client::List sets these two. It gives the oldest copy and the latest use on any replica.
   double age_seconds = 0;
   std::optional<double> idle_seconds;  // Unset if no call has used them.
+  // Only a Put with a name sets this: how many of the replicas that the target lists did not
+  // answer. One that was paused or cut off comes back with the name on its old version.
+  int missed_replicas = 0;
 };
 
 class WeightsSource;

@@ -31,6 +31,8 @@ class Call:
         elif not isinstance(timeout, (float, int, numbers.Real)) or math.isnan(timeout):
             raise InvalidArgumentError(f"timeout: {timeout!r} is not a number of seconds")
         pool.check_usable()
+        if timeout <= 0:
+            raise DeadlineExceededError(f"the timeout of {timeout} s passed before the call began")
         self.pool = pool
         self.runtime = pool.runtime
         self.deadline = time.monotonic() + float(timeout)

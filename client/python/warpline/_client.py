@@ -285,7 +285,7 @@ class AsyncClient(_Connected):
         the weights too unless they have another or were also put without one.
         """
         request = pb.DeleteTensorRequest(id=name_of("weights", weights))
-        await ask_each(Call(self._pool, timeout), "DeleteTensor", request)
+        await ask_each(Call(self._pool, timeout), "DeleteTensor", request, to_change=True)
 
     async def info(self, *, timeout: float | None = None) -> pb.GetServerInfoResponse:
         """Returns one replica's version, back end, devices and limits."""

@@ -61,7 +61,7 @@ async def _with_resident(call: Call, job: Job, name: str, likely_shape: Shape | 
     another replica or the true shape might mend, the hold gives a result or the right error.
     """
     try:
-        ranges = job.cut(likely_shape)
+        ranges = [] if likely_shape is None and job.needs_shape else job.cut(likely_shape)
     except InvalidArgumentError:
         ranges = []  # The name may have moved to weights of another shape.
     if len(ranges) == 1:

@@ -20,6 +20,7 @@ _WIDE = 1 << 16
 class GemmJob:
     kind: Final = "gemm"
     uses_shape: Final = True
+    needs_shape: Final = False
 
     def __init__(self, a: Rows, result_dtype: pb.DType, first_row: int, piece_bytes: int) -> None:
         self.row_count = a.shape[0]

@@ -54,7 +54,7 @@ async def _find(
         with contextlib.suppress(NotFoundError):
             return await attempt(route)
     with call.pool.private_route() as route:
-        for _ in range(len(await census(call, route)) - 1):
+        for _ in range(len((await census(call, route)).answered) - 1):
             with contextlib.suppress(NotFoundError):
                 return await attempt(route)
         return await attempt(route)
@@ -135,7 +135,7 @@ async def hold_everywhere(pool: Pool, name: str, timeout: float | None) -> Async
         await streams.enter_async_context(first)
         # The first hold is enough to go on with. The others are there in case it is lost.
         with contextlib.suppress(UnavailableError), call.pool.private_route() as route:
-            for _ in await census(call, route):
+            for _ in (await census(call, route)).answered:
                 with contextlib.suppress(NotFoundError):
                     stream, _ = await _open_hold(call, route, version.id, outlives_deadline=True)
                     await streams.enter_async_context(stream)

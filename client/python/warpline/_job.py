@@ -31,6 +31,10 @@ class Job(Protocol):
     def uses_shape(self) -> bool:
         """Whether a wrong idea of the weights' shape could make the server refuse a request."""
 
+    @property
+    def needs_shape(self) -> bool:
+        """Whether the job has checks that only `cut` can make, and only given the shape."""
+
     def cut(self, weights_shape: Shape | None) -> Sequence[slice]:
         """Checks the job against the shape, if known, and forgets any replies so far."""
 

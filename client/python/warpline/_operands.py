@@ -1,5 +1,7 @@
 """Checks the inputs and weights that callers give an operation, and runs the row operations."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +20,10 @@ _INPUTS = ("probs", "logits", "hidden")
 _REQUIRED = {"score": "tokens", "top": "n"}
 # The options that make `sample` return numbers which a caller might take to have gradients.
 _REPORTS = frozenset({"logprobs", "logprobs_mode", "kept"})
+# The options that change a distribution, and so change a score only in processed mode.
+_SHAPING = frozenset({"top_k", "top_p", "min_p", "temperature", "logit_bias"})
+_SHAPING |= {"allowed_tokens", "allowed_ids", "allowed_bitmask"}
+_SHAPING |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 def name_of(argument: str, weights: str | Weights) -> str:
@@ -30,6 +36,11 @@ def name_of(argument: str, weights: str | Weights) -> str:
 def right_operand(
     name: str, value: str | Weights | ArrayLike, left: Rows
 ) -> str | Weights | Source:
+    # No name has a slash.
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and "/" in value):
+        raise InvalidArgumentError(
+            f"{name}: {value!s:.200} is a path; upload it with put(), and pass the handle"
+        )
     if isinstance(value, str):
         return name_of(name, value)
     if isinstance(value, Weights):
@@ -79,4 +90,10 @@ async def run_rows(kind: RowKind, pool: Pool, arguments: dict[str, Any]) -> Any:
     head = None if weights is None else right_operand("weights", weights, rows)
     job = RowJob(kind, field, rows, options, pool.piece_bytes)
     await dispatch(call, job, head)
+    if kind == "score" and "logprobs_mode" not in options and not _SHAPING.isdisjoint(options):
+        warnings.warn(
+            "score gave raw log-probabilities, which sampling options do not change. Pass "
+            'logprobs_mode="processed" to make them count, or "raw" to silence this',
+            stacklevel=1,
+        )
     return job.gathered.result(weights_are_resident=isinstance(head, str | Weights))

@@ -172,10 +172,10 @@ def numbers_by_row(value: Any) -> list[Any]:
     return [plain(row[0]) if _is_list(row) and len(row) == 1 else row for row in rows]
 
 
-def by_row(name: str, value: Any, vocabulary: int | None) -> list[Any]:
+def by_row(name: str, value: Any) -> list[Any]:
     """The option's one value, or its value for each row. A row may be None."""
     if name == "logit_bias":
-        return _biases_by_row(value, vocabulary)
+        return _biases_by_row(value)
     return _ids_by_row(value) if name in LIST_OPTIONS else numbers_by_row(value)
 
 
@@ -249,7 +249,7 @@ def _ids(row: Any) -> Sequence[int] | Array:
     return ids if min(ids, default=0) >= 0 else [token for token in ids if token >= 0]
 
 
-def _biases_by_row(value: Any, vocabulary: int | None) -> list[Any]:
+def _biases_by_row(value: Any) -> list[Any]:
     """A dict, one for each row, or an array with a value for each token. A row may be None."""
     if isinstance(value, Mapping):
         return [value]
@@ -258,6 +258,6 @@ def _biases_by_row(value: Any, vocabulary: int | None) -> list[Any]:
             raise TypeError("expected a dict from id to value, one for each row, or an array")
         return list(value)
     dense = np.atleast_2d(as_array("logit_bias", value))
-    if dense.ndim != 2 or dense.dtype.kind in "biu" or vocabulary not in (None, dense.shape[1]):
+    if dense.ndim != 2 or dense.dtype.kind in "biu":
         raise ValueError(f"got {dense.dtype} {list(dense.shape)}; expected a float for each token")
     return list(dense)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import numbers
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ async def _put_everywhere(call: Call, source: Source, name: str) -> Weights:
     """Uploads to all the replicas at once. A retry leaves out those that are done or have gone."""
     done: dict[str, Weights] = {}
 
-    async def attempt() -> None:
+    async def attempt() -> int:
         failures: list[Error] = []
 
         async def send(replica: str, stream: Stream) -> None:
@@ -109,15 +110,16 @@ async def _put_everywhere(call: Call, source: Source, name: str) -> Weights:
                 failures.append(error)
 
         async with contextlib.AsyncExitStack() as stack:
-            streams = await _reach_every_replica(call, stack)
+            streams, listed = await _reach_every_replica(call, stack)
             left = [functools.partial(send, r, s) for r, s in streams.items() if r not in done]
             if left:
                 await call.gather(left)
             if failures:
                 raise min(failures, key=should_retry)  # One that a retry cannot mend comes first.
+        return listed
 
     try:
-        await call.retry(attempt)
+        listed = await call.retry(attempt)
     except Error as error:
         if done:
             error.args = (f'{error}. "{name}" has moved on {len(done)} of the replicas, not all',)
@@ -126,13 +128,23 @@ async def _put_everywhere(call: Call, source: Source, name: str) -> Weights:
         raise InvalidArgumentError(
             f'weights: changed during the upload, so the replicas differ on "{name}"; put it again'
         )
-    return next(iter(done.values()))
+    # Not an error: a trainer must outlive a replica that is being replaced.
+    if missed := max(listed - len(done), 0):
+        warnings.warn(
+            f"{missed} of the replicas of {call.pool.target} did not answer. One that comes back "
+            f'may serve an older "{name}" until you put it again',
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return dataclasses.replace(next(iter(done.values())), missed_replicas=missed)
 
 
-async def _reach_every_replica(call: Call, stack: contextlib.AsyncExitStack) -> dict[str, Stream]:
-    """A stream to each replica, by its id. They end with `stack`."""
+async def _reach_every_replica(
+    call: Call, stack: contextlib.AsyncExitStack
+) -> tuple[dict[str, Stream], int]:
+    """A stream to each replica by its id, and Census.listed. The streams end with `stack`."""
     route = stack.enter_context(call.pool.private_route())
-    replicas = await census(call, route)
+    replicas, listed = await census(call, route, to_change=True)
     routes = [route] * len(replicas)
     if len(replicas) == 1:
         # A load balancer shows each connection one replica, so those that calls use may differ.
@@ -144,4 +156,4 @@ async def _reach_every_replica(call: Call, stack: contextlib.AsyncExitStack) -> 
         raise UnavailableError(
             f"the replicas of {call.pool.target} changed while they were counted"
         )
-    return streams
+    return streams, listed

@@ -55,6 +55,7 @@ class RowJob:
         self._lists: list[list[bytes]] = []
         self._mask: Mask | None = None
         self._words: Array | None = None  # The mask, fitted to the vocabulary.
+        self._bias_width: int | None = None  # Of a logit_bias that has a value for each token.
         self.gathered: Gathered
 
         if len(options.keys() & _ALLOWED_SETS) > 1:
@@ -81,8 +82,13 @@ class RowJob:
 
     @property
     def uses_shape(self) -> bool:
-        # Half of the last 64-bit word may lie past the vocabulary, and must then be left out.
-        return self._mask is not None and self._mask.tokens_per_item == 64
+        # The server sees a mask as 32-bit words, and a dense bias as the ids that it changes.
+        words_fit = self._mask is None or self._mask.tokens_per_item == 32
+        return not words_fit or self._bias_width is not None
+
+    @property
+    def needs_shape(self) -> bool:
+        return self.uses_shape
 
     def _set(self, name: str, value: Any) -> None:
         if name == "seed":
@@ -114,7 +120,9 @@ class RowJob:
             self._check_count(name, len(numbers))
             self._per_row[name] = numbers
             return
-        values = _options.by_row(name, value, self._vocabulary)
+        values = _options.by_row(name, value)
+        if name == "logit_bias" and values and isinstance(values[0], np.ndarray):
+            self._bias_width = len(values[0])
         self._check_count(name, len(values))
         if name not in ("row_seeds", "step") and all(row is None for row in values):
             return
@@ -165,8 +173,14 @@ class RowJob:
                 f"{list(weights_shape)}; weights must be [V, {depth}]"
             )
         row_bytes = self._rows.row_bytes + _ENTRY_BYTES * self._entries
+        vocabulary = weights_shape[0] if weights_shape else self._vocabulary
+        if vocabulary is not None and self._bias_width not in (None, vocabulary):
+            raise InvalidArgumentError(
+                f"logit_bias: got {self._bias_width} values a row; expected a float for each "
+                f"token, which is {vocabulary}, or a dict from id to value"
+            )
         if self._mask is not None:
-            self._words = self._mask.words(weights_shape[0] if weights_shape else self._vocabulary)
+            self._words = self._mask.words(vocabulary)
             row_bytes += row_size(self._words) if len(self._words) > 1 else 0
         self.gathered = Gathered(self._shared, self._leading)
         if list_bytes := [list(map(len, fields)) for fields in self._lists if len(fields) > 1]:

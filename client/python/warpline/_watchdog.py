@@ -158,7 +158,7 @@ class Watchdog:
         # The slower the link, the further apart two live replicas may connect.
         await call.sleep(_TIME_TO_CONNECT + 3 * (time.monotonic() - opened), "replicas connect")
         self._unanswered_since = time.monotonic()  # The target may have frozen since it answered.
-        live = await census(call, route)
+        live = (await census(call, route)).answered
         self._unanswered_since = math.inf
         self._replicas = len(live)
 

@@ -64,6 +64,8 @@ class Weights:
         preloaded: Whether the server's --preload loaded them, so that they cannot be deleted.
         age_seconds: From `list`: how long ago they first came to a replica.
         idle_seconds: From `list`: how long ago a call last used them. None if none has.
+        missed_replicas: From `put` with a name: how many of the replicas that the target lists did
+            not answer. One that was paused or cut off comes back with the name's old version.
     """
 
     id: str
@@ -76,6 +78,7 @@ class Weights:
     preloaded: bool = field(default=False, compare=False)
     age_seconds: float | None = field(default=None, compare=False)
     idle_seconds: float | None = field(default=None, compare=False)
+    missed_replicas: int = field(default=0, compare=False)
     _reopen: Callable[[], Source] | None = field(default=None, compare=False, repr=False)
     # Whether they were put from a tensor that autograd was following.
     _wants_gradient: bool = field(default=False, compare=False, repr=False)

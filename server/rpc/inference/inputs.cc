@@ -89,6 +89,23 @@ absl::Status SetInput(const Field& field, const Input& input, const Inputs& inpu
   return SetBias(field, find("logit_bias_tokens"), find("logit_bias_values"), message);
 }
 
+// The operation sees a mask as whole words, so it cannot check the number of bools.
+absl::Status CheckBoolMask(const Model& model, const Inputs& inputs) {
+  const auto mask = inputs.find("allowed_tokens");
+  if (mask == inputs.end() || mask->second.tensor->datatype() != "BOOL") return absl::OkStatus();
+  const auto& rows = inputs.at(model.view.inputs.front()).tensor->shape();
+  if (rows.size() != 2) return absl::OkStatus();  // The operation refuses that.
+  const int64_t vocabulary = model.shape ? model.shape->rows : rows[1];
+  const int64_t bools = *mask->second.tensor->shape().rbegin();
+  if (bools == vocabulary) return absl::OkStatus();
+  return Invalid("allowed_tokens: has ", bools, " bools a row; expected ", vocabulary,
+                 ", one for each token",
+                 bools > vocabulary ? ""
+                                    : ". Heads are often padded beyond their tokenizer's tokens: "
+                                      "extend the mask with false to cover that padding, or use "
+                                      "allowed_ids");
+}
+
 absl::Status SetTimeout(const inference::InferParameter& parameter, v1::RunRequest& run) {
   WARPLINE_ASSIGN_OR_RETURN(const Number microseconds,
                             ReadNumber("timeout", parameter, Wanted::kIntegers));
@@ -136,6 +153,7 @@ absl::Status TranslateInputs(const Model& model, const Infer& infer, Request& re
     WARPLINE_RETURN_IF_ERROR(
         SetInput(*model.FieldFor(name), input, inputs, request.attachments, message));
   }
+  WARPLINE_RETURN_IF_ERROR(CheckBoolMask(model, inputs));
   for (const auto& [name, parameter] : infer.parameters()) {
     if (IsHint(name)) continue;
     WARPLINE_RETURN_IF_ERROR(name == "timeout"
