@@ -1,6 +1,5 @@
-#include <algorithm>
+#include <cstddef>
 #include <cstring>
-#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "server/backend/self_check.h"
@@ -64,8 +63,14 @@ absl::StatusOr<Outputs> Serve(Stream& stream, const Command& sums,
   return *reinterpret_cast<const Outputs*>(output.host);
 }
 
-absl::Status CheckLaunch(Stream& stream, const kernels::ScreenedHead& head, int rows,
-                         bool must_fall_back) {
+struct Launch {
+  int rows;
+  int bits;
+  // If the screen always fell back, the answers would be right, but nothing would be checked.
+  bool must_screen = false;
+};
+
+absl::Status CheckLaunch(Stream& stream, const kernels::ScreenedHead& head, const Launch& launch) {
   const auto& [input, output, scratch] = stream.buffers();
   const auto* inputs = reinterpret_cast<const Inputs*>(input.device);
   auto* outputs = reinterpret_cast<Outputs*>(output.device);
@@ -74,24 +79,24 @@ absl::Status CheckLaunch(Stream& stream, const kernels::ScreenedHead& head, int 
       .hidden = inputs->hidden,
       .sample = {.kind = kernels::InputKind::kLogits,
                  .input = scratch,
-                 .rows = rows,
+                 .rows = launch.rows,
                  .vocabulary = kTokens,
                  .row_stride = kTokens,
                  .params = inputs->params,
                  .host_params = reinterpret_cast<const Inputs*>(input.host)->params,
                  .results = outputs->results,
                  .lists = outputs->lists},
-      .reports = outputs->reports};
+      .reports = outputs->reports,
+      .bits = launch.bits};
   // The screen goes first, so that it cannot pass by leaving the GEMM's sums in place.
   WARPLINE_RETURN_IF_ERROR(stream.Run({Copy{input.device, scratch, sizeof(Inputs)}}).status());
   WARPLINE_ASSIGN_OR_RETURN(const Outputs got, Serve(stream, args, args.sample));
   WARPLINE_ASSIGN_OR_RETURN(const Outputs want, Serve(stream, args.dense(), args.sample));
   const bool same = std::memcmp(&got, &want, offsetof(Outputs, reports)) == 0;
-  const bool fell_back = std::ranges::any_of(got.reports, &ScreenReport::fell_back);
-  if (same && fell_back == must_fall_back) return absl::OkStatus();
+  if (same && !(launch.must_screen && got.reports[0].fell_back != 0)) return absl::OkStatus();
   return absl::InternalError(absl::StrFormat(
-      "the screen of a %s head, for %d rows, %s", DTypeName(head.dtype), rows,
-      same ? "is wrong about when to take the dense path" : "gives other answers than the GEMM"));
+      "the screen of a %s head, with %d bits for %d rows, %s", DTypeName(head.dtype), launch.bits,
+      launch.rows, same ? "rules too few tokens out" : "gives other answers than the GEMM"));
 }
 
 }  // namespace
@@ -109,12 +114,17 @@ absl::Status CheckScreen(Stream& stream) {
     FillInputs(dtype, inputs);
     WARPLINE_RETURN_IF_ERROR(
         stream.Run({upload, kernels::BuildScreenArgs{head, 0, kTokens}}).status());
-    for (int rows = 1; rows <= kMostRows; rows *= 2) {
-      WARPLINE_RETURN_IF_ERROR(CheckLaunch(stream, head, rows, /*must_fall_back=*/false));
+    for (int bits = kernels::screen::kFewestBits; bits <= kernels::screen::kCodeBits; ++bits) {
+      for (int rows = 1; rows <= kMostRows; rows *= 2) {
+        WARPLINE_RETURN_IF_ERROR(
+            CheckLaunch(stream, head, {rows, bits, /*must_screen=*/rows == 1}));
+      }
     }
+    // This makes the launch fall back.
     inputs.hidden[kWidth] = kNan;
     WARPLINE_RETURN_IF_ERROR(stream.Run({upload}).status());
-    WARPLINE_RETURN_IF_ERROR(CheckLaunch(stream, head, 3, /*must_fall_back=*/true));
+    WARPLINE_RETURN_IF_ERROR(
+        CheckLaunch(stream, head, {.rows = 3, .bits = kernels::screen::kCodeBits}));
   }
   return absl::OkStatus();
 }

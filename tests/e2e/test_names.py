@@ -89,27 +89,28 @@ def test_a_trainer_updates_every_step_beside_callers(start_server):
     server = start_server("--max-weights-bytes", "1MiB")  # Room for eight versions.
     stub = connect(server)
     ids = {put(stub, version(0, rows), name="head"): 0}
-    over = threading.Event()
+    over, seen = threading.Event(), []
 
     def call():
-        own, seen = connect(server), []
+        own = connect(server)
         while not over.is_set():
             ranges = list(own.Gemm(pb.GemmRequest(a=tensor(np.repeat(ONE, 60, 0)), weights="head")))
             c = to_array(ranges)
             seen.append(({one.weights for one in ranges}, c.min(), c.max()))
-        return seen
 
     with ThreadPoolExecutor() as pool:
         callers = [pool.submit(call) for _ in range(3)]
         try:
             for step in range(1, steps):
                 ids[put(stub, version(step, rows), name="head")] = step
+                if step % 40 == 0:  # However slow the callers are, they meet several versions.
+                    wait_until(lambda latest=step: any(least == latest for _, least, _ in seen))
         finally:
             over.set()
     for caller in callers:
-        for (weights,), least, most in caller.result():
-            assert least == most == ids[weights]
-    assert len({weights for (weights,), _, _ in callers[0].result()}) > 1
+        caller.result()
+    for (weights,), least, most in seen:
+        assert least == most == ids[weights]
     wait_until(lambda: server.metric("warpline_weights_bytes") == 2 * GRANULE)
 
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -110,37 +111,50 @@ def test_after_a_row_defeats_the_screen_it_is_rarely_tried_and_then_used_again(s
     assert await_screen(server, stub, weights) == good
 
 
-def test_a_screen_gives_its_room_to_uploads_while_callers_run(start_server):
-    # One upload may take half of the store. Two fillers then leave no room for the screen.
+def start_tight(start_server):
+    """Returns a server with room for two heads, a stub, and a head that has its screen."""
     server = start_server("--max-weights-bytes", 2 * HEAD_BYTES + MIB)
     stub = connect(server)
     weights = put(stub, matrix())
-    want = await_screen(server, stub, weights)
-    running = True
+    return server, stub, weights, await_screen(server, stub, weights)
+
+
+def fill(stub):
+    """In two parts, since one upload may take only half of the store."""
+    return [put(stub, half) for half in np.split(-matrix(), 2)]
+
+
+def test_a_screen_gives_its_room_to_uploads_while_callers_run(start_server):
+    server, stub, weights, want = start_tight(start_server)
+    over = threading.Event()
 
     def call():
         own = connect(server)
-        while running:
+        while not over.is_set():
             assert sample(own, weights) == want
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        callers = [pool.submit(call) for _ in range(2)]
+        caller = pool.submit(call)
         try:
-            for round_ in range(2):
-                halves = np.split(matrix() + np.float16(round_ + 1), 2)
-                fillers = [put(stub, half) for half in halves]
-                assert server.metric("warpline_screen_bytes") == 0
-                with fails(Code.RESOURCE_EXHAUSTED, "delete some weights"):
-                    put(stub, matrix()[:4096])
-                for filler in fillers:
-                    stub.DeleteTensor(pb.DeleteTensorRequest(id=filler))
-                wait_until(lambda n=round_: server.metric("warpline_screen_builds_total") == n + 2)
+            fill(stub)
         finally:
-            running = False
-        for caller in callers:
-            caller.result()
+            over.set()
+        caller.result()
+    assert server.metric("warpline_screen_bytes") == 0
+    with fails(Code.RESOURCE_EXHAUSTED, "delete some weights"):
+        put(stub, matrix()[:4096])
+    assert sample(stub, weights) == want
+    assert_recovered(server, 2 * HEAD_BYTES)
+
+
+@pytest.mark.heavy
+def test_a_lost_screen_is_built_again_when_there_is_room(start_server):
+    server, stub, weights, want = start_tight(start_server)
+    for filler in fill(stub):
+        assert server.metric("warpline_screen_bytes") == 0
+        stub.DeleteTensor(pb.DeleteTensorRequest(id=filler))
     assert await_screen(server, stub, weights) == want
-    assert_recovered(server, HEAD_BYTES)
+    assert server.metric("warpline_screen_builds_total") == 2
 
 
 @pytest.mark.heavy
