@@ -59,11 +59,15 @@ def calls_without_a_timeout_move_off_a_paused_replica(connect, start_server, fol
     with connect(target_of(servers), piece_bytes=4096) as client:
         gemm = functools.partial(client.gemm, A, Named(weights, len(B)))
         wait_until(lambda: len(gemm()) and all(served(server, "gemm") > 8 for server in servers))
-        with paused(servers[0]), within(18):
-            for _ in range(4):
-                assert np.array_equal(gemm(), product(A, B))
-                assert np.array_equal(client.gemm(A, B), product(A, B))
-                assert client.sample(SMALL).tokens.tolist() == [0]
+        checks = [
+            lambda: np.array_equal(gemm(), product(A, B)),
+            lambda: np.array_equal(client.gemm(A, B), product(A, B)),
+            lambda: client.sample(SMALL).tokens.tolist() == [0],
+        ]
+        with paused(servers[0]):
+            for check in 4 * checks:
+                with within(18):  # Waiting out the silence would take 20 s.
+                    assert check()
 
 
 def a_busy_server_is_waited_for(connect, start_server, folder):
