@@ -1,6 +1,7 @@
 """What is particular to Python when things go wrong: exceptions, tasks, forks and exiting."""
 
 import asyncio
+import contextlib
 import pickle
 import random
 import subprocess
@@ -13,11 +14,12 @@ import grpc
 import numpy as np
 import pytest
 import warpline
-from harness import ROOT
+from harness import ROOT, wait_until
 from python_clients import FORMS, connect
-from scenarios import in_background, one_hot, paused, within
+from scenarios import in_background, one_hot, paused, served, target_of, within
 from scripted import BUSY, Failure
 from warpline import _wire
+from warpline._replicas import census
 from warpline.v1 import warpline_pb2 as pb
 
 PROBS = np.ones((12, 4), np.float32)
@@ -193,3 +195,23 @@ def test_framing_agrees_with_protobuf():
             assert (expected.shape, expected.data) == (header.shape, data)
             expected.ClearField("data")
             assert _wire.split(pb.Tensor, memoryview(serialized), "data") == (expected, data)
+
+
+def test_a_replica_that_freezes_while_another_is_looked_into(start_server, monkeypatch):
+    servers = [start_server() for _ in range(3)]
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(warpline.Client(target_of(servers), connections=1))
+        wait_until(lambda: client.sample([1.0]) and all(served(one, "sample") for one in servers))
+        to_pause = [servers[1]]
+
+        async def census_that_meets_a_pause(call, route):
+            if to_pause:
+                stack.enter_context(paused(to_pause.pop()))
+            return await census(call, route)
+
+        monkeypatch.setattr("warpline._watchdog.census", census_that_meets_a_pause)
+        stack.enter_context(paused(servers[0]))
+        for _ in servers:
+            # Waiting out the silence would take 20 s.
+            assert client.sample([1.0], timeout=19).tokens.tolist() == [0]
+        assert not to_pause

@@ -150,16 +150,8 @@ class Watchdog:
         if not silent:
             return False
 
-        route = stack.enter_context(self._pool.private_route())
-        opened = time.monotonic()
-        with Rpc(call, route, "GetServerInfo", b"", wait_for_ready=True) as rpc:
-            await rpc.reply()
-        self._unanswered_since = math.inf
-        # The slower the link, the further apart two live replicas may connect.
-        await call.sleep(_TIME_TO_CONNECT + 3 * (time.monotonic() - opened), "replicas connect")
-        self._unanswered_since = time.monotonic()  # The target may have frozen since it answered.
-        live = (await census(call, route)).answered
-        self._unanswered_since = math.inf
+        while (live := await self._find_live_replicas(call)) is None:
+            pass
         self._replicas = len(live)
 
         # A connection keeps its order. So if every live replica answers a later probe while an
@@ -171,3 +163,26 @@ class Watchdog:
             if live <= second.answered and not await first.all_ended_within(_LATE / 2):
                 return True
         return False
+
+    async def _find_live_replicas(self, call: Call) -> set[str] | None:
+        """Those that answer on a new channel. None if one froze after it had connected."""
+        with self._pool.private_route() as route:
+            opened = time.monotonic()
+            with Rpc(call, route, "GetServerInfo", b"", wait_for_ready=True) as rpc:
+                await rpc.reply()
+            self._unanswered_since = math.inf
+            # The slower the link, the further apart two live replicas may connect, and the longer
+            # they take to count.
+            delay = time.monotonic() - opened
+            await call.sleep(_TIME_TO_CONNECT + 3 * delay, "replicas connect")
+            self._unanswered_since = time.monotonic()  # They may all have frozen by now.
+            time_to_count = _TIME_TO_CONNECT + 10 * self._replicas * delay
+            whole, call.deadline = call.deadline, time.monotonic() + time_to_count
+            try:
+                live = (await census(call, route)).answered
+            except DeadlineExceededError:
+                return None
+            finally:
+                call.deadline = whole
+            self._unanswered_since = math.inf
+            return live
