@@ -21,19 +21,19 @@ __global__ __launch_bounds__(kThreads) void WriteLogits(const LogitsArgs args, u
   Result* logits = static_cast<Result*>(args.logits) + row * args.logits_stride + first;
   const int left = min(args.columns - first, int64_t{kSpan});
   // The logits may replace the sums, so the compiler would not move a load before a store itself.
-  float biased[kEach];
+  float values[kEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) biased[i] = i * kThreads < left ? sums[i * kThreads] : 0;
+  for (int i = 0; i < kEach; ++i) values[i] = i * kThreads < left ? sums[i * kThreads] : 1;
   if (args.head.bias != nullptr) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (i * kThreads < left) biased[i] += __ldg(args.head.bias + first + i * kThreads);
+      if (i * kThreads < left) values[i] += __ldg(args.head.bias + first + i * kThreads);
     }
   }
-  const ScaleAndCap finish(args.head);
+  ScaleAndCap(args.head).Apply(values);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (i * kThreads < left) logits[i * kThreads] = static_cast<Result>(finish(biased[i]));
+    if (i * kThreads < left) logits[i * kThreads] = static_cast<Result>(values[i]);
   }
 }
 

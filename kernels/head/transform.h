@@ -42,11 +42,46 @@ class ScaleAndCap {
   WARPLINE_SHARED float operator()(float biased_sum) const {
     const float scaled = biased_sum * scale_;
     if (cap_ == 0 || !(fabsf(biased_sum) <= FLT_MAX)) return scaled;
-    const float grown = Exp2Minus1(fminf(fabsf(scaled) * to_exponent_, kSaturated));
-    return copysignf(cap_ / fmaf(2, 1 / grown, 1), scaled);
+    return copysignf(cap_ / fmaf(2, 1 / Grown(scaled), 1), scaled);
   }
 
+#ifdef __CUDACC__
+  // The same for several values, in place. A GPU's division tests its operands for extremes and
+  // branches, which keeps the values from overlapping. Here one test serves them all.
+  template <int kCount>
+  __device__ void Apply(float (&values)[kCount]) const {
+    bool moderate = (cap_ >= 0x1p-32F) & (cap_ <= 0x1p32F);
+    for (const float value : values) moderate &= fabsf(value * scale_) * to_exponent_ >= 0x1p-40F;
+    if (!moderate) {
+      for (float& value : values) value = (*this)(value);
+      return;
+    }
+    for (float& value : values) {
+      const float scaled = value * scale_;
+      const float divisor = fmaf(2, Reciprocal(Grown(scaled)), 1);
+      const float inverse = Reciprocal(divisor);
+      const float rough = cap_ * inverse;
+      const float quotient = fmaf(inverse, fmaf(-divisor, rough, cap_), rough);
+      value = fabsf(value) <= FLT_MAX ? copysignf(quotient, scaled) : scaled;
+    }
+  }
+#endif
+
  private:
+#ifdef __CUDACC__
+  // The steps that the compiler takes for 1 / x, where x is far from overflow and underflow.
+  __device__ static float Reciprocal(float x) {
+    float rough = 0;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(x));
+    return fmaf(rough, fmaf(-x, rough, 1), rough);
+  }
+#endif
+
+  // e^2z - 1, for z = |scaled| / cap.
+  WARPLINE_SHARED float Grown(float scaled) const {
+    return Exp2Minus1(fminf(fabsf(scaled) * to_exponent_, kSaturated));
+  }
+
   // From this exponent on, tanh rounds to 1.
   static constexpr float kSaturated = 26;
 

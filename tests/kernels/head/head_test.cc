@@ -91,6 +91,14 @@ TEST_P(HeadTest, NeverFallsFromOneFloatToTheNext) {
   }
 }
 
+// A GPU divides by steps of its own, whose rounding could be wrong for a single float.
+TEST_P(HeadTest, GivesTheBitsOfPlainDivisionForEveryFloatOfARange) {
+  const std::vector<float> sums = Between(7, 14);
+  const std::vector<float> logits = Logits(sums, 1, 30);
+  const ScaleAndCap finish({.cap = 30});
+  for (size_t i = 0; i < sums.size(); ++i) ASSERT_EQ(logits[i], finish(sums[i])) << sums[i];
+}
+
 TEST_P(HeadTest, KeepsOrderAndStaysWithinTheCapAtAnySize) {
   std::vector<float> sums;
   for (uint32_t bits = 0x7f7fffff; bits < 0x80000000; bits -= 40009)
