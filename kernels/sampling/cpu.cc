@@ -163,11 +163,14 @@ void WriteList(std::span<const Key> keys, Report report, TokenLogprob* list, int
 
 void ReportRaw(const SampleArgs& args, int64_t index, std::span<const float> values, float max) {
   const Weigher weigher(args.kind, max);
-  const Totals totals = SumTokens(values, weigher, Floor(args.kind).Under(max));
-  const auto logprob = [&](float value) { return Logprob(weigher, totals, value); };
+  const Distribution distribution(weigher,
+                                  args.kind == InputKind::kLogits
+                                      ? SumSpans(values, weigher)
+                                      : SumTokens(values, weigher, Floor(args.kind).Under(max)));
+  const auto logprob = [&](float value) { return distribution.Logprob(value); };
   RowResult& result = args.results[index];
   result.logprob = logprob(values[result.token]);
-  result.entropy = Entropy(weigher, totals);
+  result.entropy = distribution.Entropy();
   const int32_t size = std::max(args.params[index].top_logprobs, 0);
   WriteList(RankedKeys(values, Massless(args.kind), size), logprob,
             args.top + index * args.top_stride, size);
@@ -179,7 +182,8 @@ void ReportProcessed(const SampleArgs& args, int64_t index, std::span<const floa
   const Weigher weigher(args.kind, max, row.temperature, row.min_p);
   const Key cut = CutAtFilters(values, args.kind, weigher, row);
   const Totals totals = SumTokens(values, weigher, cut);
-  const auto logprob = [&](float value) { return Logprob(weigher, totals, value); };
+  const Distribution distribution(weigher, totals);
+  const auto logprob = [&](float value) { return distribution.Logprob(value); };
   const int32_t top_size = WantsLogprobs(row, LogprobsMode::kProcessed) ? row.top_logprobs : 0;
   const int32_t listed = std::clamp(std::max(top_size, row.list_size), 0, totals.count);
   const std::vector<Key> keys = RankedKeysWithWeight(values, weigher, cut, listed);
@@ -188,7 +192,7 @@ void ReportProcessed(const SampleArgs& args, int64_t index, std::span<const floa
     const float value = values[result.token];
     const bool kept = IsKept(weigher, cut, MakeKey(value, result.token));
     result.logprob = kept ? logprob(value) : -INFINITY;
-    result.entropy = Entropy(weigher, totals);
+    result.entropy = distribution.Entropy();
     WriteList(keys, logprob, args.top + index * args.top_stride, top_size);
   }
   if (WantsKeptSet(row)) {

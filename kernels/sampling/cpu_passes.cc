@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/sampling/spans.h"
 #include "tensor/half.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -196,6 +197,37 @@ Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut)
   return totals;
 }
 
+// Highway fuses a multiply with an add only on some processors, so the compiler makes these
+// vectors.
+HWY_FLATTEN SpanSums SumSpan(const float* logits, float max) {
+  SpanSums columns[kSpanColumns];
+  for (int32_t i = 0; i < kSpanColumns; ++i) {
+    SpanSums column;
+#pragma GCC unroll 8
+    for (int32_t at = 0; at < kSpan; at += kSpanColumns) column.Add(logits[at + i], max);
+    columns[i] = column;
+  }
+  for (size_t count = kSpanColumns / 2; count > 0; count /= 2) {
+    for (size_t i = 0; i < count; ++i) columns[i] = columns[2 * i] + columns[2 * i + 1];
+  }
+  return columns[0];
+}
+
+Totals SumSpans(std::span<const float> logits, const Weigher& weigher) {
+  Totals totals;
+  float padded[kSpan];
+  for (size_t first = 0; first < logits.size(); first += kSpan) {
+    std::span span = logits.subspan(first, std::min<size_t>(kSpan, logits.size() - first));
+    if (span.size() < kSpan) {
+      std::fill(std::ranges::copy(span, padded).out, padded + kSpan, -INFINITY);
+      span = padded;
+    }
+    const float max = FindExtremes(span).max;
+    SumSpan(span.data(), max).AddTo(totals, weigher, max);
+  }
+  return totals;
+}
+
 }  // namespace warpline::kernels::sampling::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -208,6 +240,7 @@ HWY_EXPORT(FindGroupMaxima);
 HWY_EXPORT(CollectAbove);
 HWY_EXPORT(WeighBlocks);
 HWY_EXPORT(SumTokens);
+HWY_EXPORT(SumSpans);
 
 void Widen(DType dtype, const uint16_t* halves, std::span<float> out) {
   HWY_DYNAMIC_DISPATCH(Widen)(dtype, halves, out);
@@ -232,6 +265,10 @@ void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut,
 
 Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut) {
   return HWY_DYNAMIC_DISPATCH(SumTokens)(values, weigher, cut);
+}
+
+Totals SumSpans(std::span<const float> logits, const Weigher& weigher) {
+  return HWY_DYNAMIC_DISPATCH(SumSpans)(logits, weigher);
 }
 
 }  // namespace warpline::kernels::sampling

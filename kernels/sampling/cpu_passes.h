@@ -37,6 +37,9 @@ void WeighBlocks(std::span<const float> values, const Weigher& weigher, Key cut,
 // The totals of the tokens at or above `cut`.
 Totals SumTokens(std::span<const float> values, const Weigher& weigher, Key cut);
 
+// The raw totals of a row of logits, by spans. They have no count.
+Totals SumSpans(std::span<const float> logits, const Weigher& weigher);
+
 }  // namespace warpline::kernels::sampling
 
 #endif  // WARPLINE_KERNELS_SAMPLING_CPU_PASSES_H_

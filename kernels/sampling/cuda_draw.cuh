@@ -1,9 +1,10 @@
-// The three ways in which a GPU presents tokens to Draw: a few candidates in one warp, many
-// candidates in one block, or the whole row in a cluster.
+// The ways in which a GPU presents tokens to Draw: a few candidates in one warp, many in one block,
+// thousands spread over a cluster, or the whole row in a cluster.
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_DRAW_CUH_
 
 #include "kernels/sampling/cuda_select.cuh"
+#include "kernels/sampling/cuda_spread.cuh"
 
 namespace warpline::kernels::sampling {
 
@@ -34,11 +35,7 @@ class FewTokens {
         if (real && PositionOf(other) < PositionOf(key)) rank_and_place += 1;
       }
     }
-#pragma unroll
-    for (int step = 0; 32 << step < kThreads; ++step) {
-      const uint32_t theirs = __shfl_xor_sync(kAllLanes, rank_and_place, 1 << step);
-      if (step < shift) rank_and_place += theirs;
-    }
+    rank_and_place = SumOverNeighbours(rank_and_place, shift);
     if (index < count && helper == 0) {
       room[rank_and_place & 0xffff] = key;
       room[kFew + (rank_and_place & 0xffff)] = rank_and_place >> 16 < k ? weight : 0;
@@ -78,18 +75,21 @@ class FewTokens {
   uint64_t sum_;
 };
 
+// Shared memory adds only 32 bits atomically, so block 0 sums a tile's mass as two halves.
+inline constexpr int kLowBits = kWeightBits / 2;
+
 // Tokens weighed tile by tile. A token is located by its tile, which is then read again.
-// With kWholeRow, every block of the cluster takes part, and each gets the same answers. Otherwise
-// block 0 does, and its `candidates` include every key at or above any cut.
-template <typename RowType, bool kWholeRow>
+// `masses_from(cut)` gives a word for each tile: its mass, or with kHalves the sums of two halves.
+template <bool kHalves, typename RowType, typename MassesFrom>
 class TiledTokens {
  public:
-  __device__ TiledTokens(Selector<RowType>& selector, const Weigher& weigher, int candidates = 0)
-      : selector_(selector), weigher_(weigher), candidates_(candidates) {}
+  __device__ TiledTokens(Selector<RowType>& selector, const Weigher& weigher,
+                         MassesFrom masses_from)
+      : selector_(selector), weigher_(weigher), masses_from_(masses_from) {}
 
   __device__ uint64_t Weigh(Key cut) {
     cut_ = cut;
-    masses_ = kWholeRow ? WeighRow() : WeighCandidates();
+    masses_ = masses_from_(cut);
     const int first = Thread() * tiles_each();
     uint64_t mass = 0;
 #pragma unroll 1
@@ -113,7 +113,7 @@ class TiledTokens {
     Key keys[4];
     for (int i = 0; i < 4; ++i) keys[i] = MakeKey(values[0][i], start[0] + i);
     Ruler<uint64_t, 4> tokens;
-    tokens.Lay(scratch, Weights(keys, values[0]));
+    tokens.Lay(scratch, WeightsOf(keys, values[0], weigher_, cut_));
     const Hit<uint64_t> token = tokens.Find(scratch, mass);
     const int position = tile * kTile + token.index;
     return {MakeKey(selector_.row.At(position), position), token.amount};
@@ -121,63 +121,49 @@ class TiledTokens {
 
  private:
   static_assert(kTile == 4 * kThreads);
-  static constexpr int kLowBits = kWeightBits / 2;
 
   __device__ int tiles_each() const { return (selector_.row.tiles() + kThreads - 1) / kThreads; }
 
   __device__ uint64_t MassOf(int tile) const {
     const uint64_t word = masses_[tile];
-    return kWholeRow ? word : (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
-  }
-
-  template <size_t kCount>
-  __device__ std::array<uint64_t, kCount> Weights(const Key (&keys)[kCount],
-                                                  const float (&values)[kCount]) const {
-    float scaled[kCount];
-    // One branch for all, so that their arithmetic overlaps.
-    if (weigher_.logits) {
-      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<true>(values[i]);
-    } else {
-      for (int i = 0; i < kCount; ++i) scaled[i] = weigher_.Scaled<false>(values[i]);
-    }
-    std::array<uint64_t, kCount> weights;
-    for (int i = 0; i < kCount; ++i) weights[i] = weigher_.Truncate(scaled[i], keys[i] >= cut_);
-    return weights;
-  }
-
-  __device__ const uint64_t* WeighRow() {
-    selector_.row.SendTileMasses(selector_.team, weigher_, cut_);
-    return selector_.team.Receive(selector_.row.tiles());
-  }
-
-  // Shared memory adds only 32 bits atomically, so a tile's word holds the sums of two halves.
-  __device__ const uint64_t* WeighCandidates() {
-    uint64_t* masses = selector_.team.inbox();
-    for (int tile = Thread(); tile < selector_.row.tiles(); tile += kThreads) masses[tile] = 0;
-    __syncthreads();
-    selector_.ForEachCandidate(candidates_, [&]<size_t kCount>(const Key(&keys)[kCount]) {
-      float values[kCount];
-      for (int i = 0; i < kCount; ++i) values[i] = ValueOf(keys[i]);
-      const auto weights = Weights(keys, values);
-      for (int i = 0; i < kCount; ++i) {
-        // Adding zero to a word of the lane's own is quicker than a branch.
-        const int tile = keys[i] >= cut_ ? PositionOf(keys[i]) / kTile : Lane();
-        auto* halves = reinterpret_cast<uint32_t*>(masses + tile);
-        atomicAdd(halves, weights[i] & ((1 << kLowBits) - 1));
-        atomicAdd(halves + 1, weights[i] >> kLowBits);
-      }
-    });
-    __syncthreads();
-    return masses;
+    return kHalves ? (word >> 32 << kLowBits) + static_cast<uint32_t>(word) : word;
   }
 
   Selector<RowType>& selector_;
   const Weigher& weigher_;
-  const int candidates_;
+  MassesFrom masses_from_;
   Key cut_;
   const uint64_t* masses_;
   Ruler<uint64_t, 1> tiles_;  // A thread's amount is that of its tiles_each() tiles.
 };
+
+template <bool kHalves, typename RowType, typename MassesFrom>
+__device__ Key DrawByTiles(Selector<RowType>& selector, const Weigher& weigher, Key cut,
+                           MassesFrom masses_from) {
+  TiledTokens<kHalves, RowType, MassesFrom> tokens(selector, weigher, masses_from);
+  return Draw(tokens, cut, selector.scratch.params, selector.scratch.first_word);
+}
+
+// Each tile's mass at or above `cut`, in halves, from block 0's `count` candidates.
+template <typename RowType>
+__device__ const uint64_t* WeighCandidates(Selector<RowType>& selector, int count,
+                                           const Weigher& weigher, Key cut) {
+  uint64_t* masses = selector.team.inbox();
+  for (int tile = Thread(); tile < selector.row.tiles(); tile += kThreads) masses[tile] = 0;
+  __syncthreads();
+  selector.ForEachCandidate(count, [&]<size_t kCount>(const Key(&keys)[kCount]) {
+    const auto weights = WeightsOf(keys, weigher, cut);
+    for (int i = 0; i < kCount; ++i) {
+      // Adding zero to a word of the lane's own is quicker than a branch.
+      const int tile = keys[i] >= cut ? PositionOf(keys[i]) / kTile : Lane();
+      auto* halves = reinterpret_cast<uint32_t*>(masses + tile);
+      atomicAdd(halves, weights[i] & ((1 << kLowBits) - 1));
+      atomicAdd(halves + 1, weights[i] >> kLowBits);
+    }
+  });
+  __syncthreads();
+  return masses;
+}
 
 // What is known so far of the tokens that pass a row's filters.
 struct Shortlist {
@@ -185,15 +171,35 @@ struct Shortlist {
   int candidates = 0;  // How many keys block 0 gets, which include them all; or 0 if none.
 };
 
+// The shortlist for the first k tokens at or above `floor`, if `count` were gathered at `estimate`.
+template <typename RowType>
+__device__ Shortlist ShortlistOf(Selector<RowType>& selector, Key floor, int k, Key estimate,
+                                 int count) {
+  // Fewer than k will do only if they are all that there are.
+  if (count < k && estimate != floor) return {floor};
+  return {estimate, count <= selector.capacity() ? count : 0};
+}
+
 // Tries to gather the first k tokens at or above `floor`. `groups` is GroupsFor(k).
 template <typename RowType>
 __device__ Shortlist MakeShortlist(Selector<RowType>& selector, Key floor, int k, int groups) {
   if (groups == 0) return {floor};
   const Key estimate = selector.Estimate(floor, groups);
-  const int count = selector.Gather(estimate);
-  // Fewer than k will do only if they are all that there are.
-  if (count < k && estimate != floor) return {floor};
-  return {estimate, count <= selector.capacity() ? count : 0};
+  return ShortlistOf(selector, floor, k, estimate, selector.Gather(estimate));
+}
+
+// As MakeShortlist, for a large k. But it usually draws the token too, and then returns its key.
+template <typename RowType>
+__device__ Key DrawFromSpread(Selector<RowType>& selector, Key floor, int k, int groups,
+                              const Weigher& weigher, Shortlist& list) {
+  const Key estimate = selector.Estimate(floor, groups);
+  Spread spread(selector, weigher, estimate);
+  if (const Key cut = spread.CutAt(k); cut != 0) {
+    return DrawByTiles<false>(selector, weigher, cut,
+                              [&](Key at) { return spread.MassesFrom(at); });
+  }
+  list = ShortlistOf(selector, floor, k, estimate, spread.count());
+  return 0;
 }
 
 // Raises the cut so that it keeps exactly the first k tokens, if k is above 0. FewTokens needs no
@@ -212,20 +218,21 @@ __device__ void CutAtTopK(Selector<RowType>& selector, Shortlist& list, int k, b
 template <typename RowType>
 __device__ Key DrawFrom(Selector<RowType>& selector, const Shortlist& list, int k,
                         const Weigher& weigher) {
-  const auto draw = [&](auto& tokens) {
-    return Draw(tokens, list.cut, selector.scratch.params, selector.scratch.first_word);
-  };
   if (list.candidates == 0) {
-    TiledTokens<RowType, true> tokens(selector, weigher);
-    return draw(tokens);
+    return DrawByTiles<false>(selector, weigher, list.cut, [&](Key cut) {
+      selector.row.SendTileMasses(selector.team, weigher, cut);
+      return selector.team.Receive(selector.row.tiles());
+    });
   }
   if (list.candidates > kFew) {
-    TiledTokens<RowType, false> tokens(selector, weigher, list.candidates);
-    return draw(tokens);
+    return DrawByTiles<true>(selector, weigher, list.cut, [&](Key cut) {
+      return WeighCandidates(selector, list.candidates, weigher, cut);
+    });
   }
   FewTokens tokens(selector.candidates, list.candidates, k, weigher,
                    selector.candidates + 2 * kFew);
-  return Warp() == 0 ? draw(tokens) : 0;
+  if (Warp() != 0) return 0;
+  return Draw(tokens, list.cut, selector.scratch.params, selector.scratch.first_word);
 }
 
 }  // namespace warpline::kernels::sampling

@@ -2,7 +2,7 @@
 // copy of the row is ever written.
 //
 // The first pass needs only each segment's maximum. Scale and cap keep order, so it applies them to
-// that maximum alone, and it works out the few edited tokens apart from the others.
+// that maximum alone. The few edited tokens are worked out before it, and it skips them.
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_EDITOR_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_EDITOR_CUH_
 
@@ -17,17 +17,28 @@ namespace warpline::kernels::sampling {
 
 inline constexpr int kSegment = 32;
 
-// In shared memory. The arrays are needed only if the row has edits.
+// A block remembers the results of a row's first so many edits. It works the others out again.
+inline constexpr int kRememberedEdits = 2048;
+
+struct alignas(8) SegmentEdits {
+  uint32_t marks;  // A bit for each token that has an edit.
+  uint32_t first;  // The first of those edits, among the row's.
+};
+
+// In shared memory. The arrays exist only if some row of the launch has edits.
 struct EditorMemory {
   const RowParams* params;
-  uint32_t* marks;  // For each of this block's segments, a bit for each token that has an edit.
-  int* tile_edits;  // For each tile of the row, and one more, how many edits come before it.
+  bool has_arrays;
+  SegmentEdits* segments;  // This block's.
+  float* remembered;       // By edit, for the tokens of this block.
 };
 
 // These two are long and have many callers, so they are real calls.
 
 inline __device__ __noinline__ float4 CapQuad(float4 quad, ScaleAndCap finish) {
-  return {finish(quad.x), finish(quad.y), finish(quad.z), finish(quad.w)};
+  float values[] = {quad.x, quad.y, quad.z, quad.w};
+  finish.Apply(values);
+  return {values[0], values[1], values[2], values[3]};
 }
 
 // Applies those of `count` edits that are for the four tokens from `token` on.
@@ -54,54 +65,97 @@ inline __device__ __noinline__ float4 EditQuad(float4 quad, int token, const Tok
   return {values[0], values[1], values[2], values[3]};
 }
 
-// Positions are as in Row. Quads start at multiples of 4, and may lie outside the row.
+// Positions are as in RowReader. Quads start at multiples of 4, and may lie outside the row.
 template <typename Element>
 class Editor {
  public:
-  __device__ Editor(const SampleArgs& args, const EditorMemory& memory)
-      : args_(args), memory_(memory), scale_and_cap_(args.head) {}
+  __device__ Editor(const SampleArgs& args, const EditorMemory& memory, int lead)
+      : args_(args), memory_(memory), scale_and_cap_(args.head), lead_(lead) {}
 
-  // For the whole block, once the parameters are in shared memory. Without `use_edits`, only the
-  // head is applied.
-  __device__ void Prepare(bool use_edits, int lead, int tiles) {
-    lead_ = lead;
-    first_mask_word_ = use_edits ? memory_.params->first_mask_word : -1;
-    const int count = use_edits ? memory_.params->edit_count : 0;
-    has_edits_ = count > 0;
-    if (!has_edits_) return;
-    const auto tile_of = [&](int edit) { return (__ldg(&edits()[edit].token) + lead_) / kTile; };
-    constexpr int kAtOnce = 4;
+  // For the whole block, a barrier before Prepare. The block has `segments` maxima.
+  __device__ void Clear(float* maxima, int segments) const {
+    if (!memory_.has_arrays) return;
 #pragma unroll 1
-    for (int first = Thread(); first <= count; first += kAtOnce * kThreads) {
-      int previous[kAtOnce];
-      int own[kAtOnce];
+    for (int i = Thread(); i < segments; i += kThreads) {
+      memory_.segments[i] = {0, ~0U};
+      reinterpret_cast<uint32_t*>(maxima)[i] = Ordered(-INFINITY);
+    }
+  }
+
+  // Once the parameters are in shared memory. Without `use_edits`, only the head is applied.
+  __device__ void Configure(bool use_edits) {
+    has_mask_ = use_edits & (memory_.params->first_mask_word >= 0);
+    mask_ = args_.masks + memory_.params->first_mask_word;
+    has_edits_ = use_edits & (memory_.params->edit_count > 0);
+  }
+
+  // For the whole block, after that. Works out the block's edited tokens, and leaves the largest of
+  // each segment in `maxima`, for FinishMaximum.
+  __device__ void Prepare(const Element* row, float* maxima) const {
+    if (!has_edits_) return;
+    const RowParams params = *memory_.params;
+    const TokenEdit* edits = args_.edits + params.first_edit;
+    constexpr int kAtOnce = 2;
+#pragma unroll 1
+    for (int first = Thread(); first < params.edit_count; first += kAtOnce * kThreads) {
+      // Every load of a stage is started before any is needed.
+      TokenEdit edit[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int edit = first + i * kThreads;
-        previous[i] = edit == 0 ? -1 : edit <= count ? tile_of(edit - 1) : tiles;
-        own[i] = edit < count ? tile_of(edit) : tiles;
+        edit[i] = edits[min(first + i * kThreads, params.edit_count - 1)];
+      }
+      bool own[kAtOnce];
+      float logit[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const uint32_t position = edit[i].token + lead_;
+        own[i] = (position / kTile & (Team::size() - 1)) == Team::rank() &&
+                 first + i * kThreads < params.edit_count;
+        logit[i] = own[i] ? BiasedAt(row, position) : 1;
+      }
+      if (has_mask_ || args_.head.changes_sums()) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int position = edit[i].token + lead_;
+          const bool banned = (Banned(position, LoadMask(position, 1)) & 1) != 0;
+          logit[i] = banned ? -INFINITY : ScaleAndCapOne(logit[i]);
+        }
       }
 #pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) logit[i] = EditLogit(logit[i], edit[i], params);
+#pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-#pragma unroll 1
-        for (int tile = previous[i] + 1; tile <= own[i]; ++tile) {
-          memory_.tile_edits[tile] = first + i * kThreads;
-        }
+        if (!own[i]) continue;
+        const uint32_t position = edit[i].token + lead_;
+        const uint32_t index = first + i * kThreads;
+        const int segment = OwnSegment(position);
+        atomicOr(&memory_.segments[segment].marks, 1U << position % kSegment);
+        atomicMin(&memory_.segments[segment].first, index);
+        atomicMax(reinterpret_cast<uint32_t*>(maxima) + segment, Ordered(logit[i]));
+        if (index < kRememberedEdits) memory_.remembered[index] = logit[i];
       }
     }
     __syncthreads();
   }
 
-  // A set bit for each of `count` tokens from `position` on that the mask bans; `count` is at most
-  // 32, and the higher bits mean nothing.
-  __device__ uint32_t Banned(int position, int count) const {
-    if (first_mask_word_ < 0) return 0;
-    const int token = position - lead_;
-    const auto word = [&](int index) {
-      const bool exists = static_cast<uint32_t>(index) <= (args_.vocabulary - 1U) / 32;
-      return exists ? __ldg(args_.masks + first_mask_word_ + index) : 0;
+  // Starts loading the mask of `count` tokens from `position` on, which are at most 32.
+  __device__ uint2 LoadMask(int position, int count) const {
+    if (!has_mask_) return {~0U, ~0U};
+    const auto word = [&](int at) {
+      return __ldg(mask_ + min(static_cast<uint32_t>(at - lead_), args_.vocabulary - 1U) / 32);
     };
-    return ~__funnelshift_r(word(token >> 5), word((token + count - 1) >> 5), token);
+    return {word(position), word(position + count - 1)};
+  }
+
+  // A set bit for each of those tokens that it bans. The higher bits mean nothing, nor do those of
+  // positions outside the row.
+  __device__ uint32_t Banned(int position, uint2 mask) const {
+    return ~__funnelshift_r(mask.x, mask.y, position - lead_);
+  }
+
+  // The edited tokens of one of this block's segments.
+  __device__ uint32_t Marks(int segment) const {
+    return has_edits_ ? memory_.segments[segment].marks : 0;
   }
 
   template <int kCount>
@@ -113,14 +167,24 @@ class Editor {
       const uint32_t token = starts[i] - lead_;
       const auto* quad = reinterpret_cast<const float4*>(bias() + token);
       const float4 add = token < args_.vocabulary ? __ldg(quad) : float4{};
-      Set(values[i], {values[i][0] + add.x, values[i][1] + add.y, values[i][2] + add.z,
-                      values[i][3] + add.w});
+      Set(values[i],
+          {values[i][0] + add.x, values[i][1] + add.y, values[i][2] + add.z, values[i][3] + add.w});
     }
   }
 
-  // The steps after AddBias. The first pass must be over.
+  // The value at a position in `row`, after AddBias.
+  __device__ float BiasedAt(const Element* row, int position) const {
+    const auto sum = static_cast<float>(__ldg(row + position));
+    return bias() == nullptr ? sum : sum + __ldg(bias() + position - lead_);
+  }
+
+  // The head's steps after AddBias.
+  __device__ float ScaleAndCapOne(float biased) const {
+    return kHasHead ? scale_and_cap_(biased) : biased;
+  }
+
   template <int kCount>
-  __device__ void Finish(const int (&starts)[kCount], float (&values)[kCount][4]) const {
+  __device__ void ScaleAndCapAll(float (&values)[kCount][4]) const {
     if (kHasHead && args_.head.cap != 0) {
 #pragma unroll
       for (auto& quad : values) Set(quad, CapQuad(Get(quad), scale_and_cap_));
@@ -128,57 +192,35 @@ class Editor {
 #pragma unroll
       for (int i = 0; i < 4 * kCount; ++i) values[i / 4][i % 4] *= args_.head.scale;
     }
-    if (first_mask_word_ >= 0) {
+  }
+
+  // Every step after AddBias. With kOwn, the quads that are in the row are this block's.
+  template <bool kOwn, int kCount>
+  __device__ void Finish(const int (&starts)[kCount], float (&values)[kCount][4]) const {
+    ScaleAndCapAll(values);
+    if (has_mask_) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const uint32_t banned = Banned(starts[i], 4);
+        const uint32_t banned = Banned(starts[i], LoadMask(starts[i], 4));
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
+        for (int j = 0; j < 4; ++j) {
           values[i][j] = (banned >> j & 1) != 0 ? -INFINITY : values[i][j];
+        }
       }
     }
     if (!has_edits_) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (!MayHaveEdits(starts[i])) continue;
-      const int* range = memory_.tile_edits + starts[i] / kTile;
-      Set(values[i], EditQuad(Get(values[i]), starts[i] - lead_, edits() + range[0],
-                              range[1] - range[0], memory_.params));
+      if constexpr (kOwn) {
+        EditOwn(starts[i], values[i]);
+      } else {
+        Edit(starts[i], values[i], 0, memory_.params->edit_count);
+      }
     }
-  }
-
-  __device__ float ScaleAndCapOne(float biased) const {
-    return kHasHead ? scale_and_cap_(biased) : biased;
-  }
-
-  // For a warp in the first pass, at this block's tile number `tile`, which is at position `start`
-  // of `row`. Marks the edited tokens, and returns the marks of the tile's segment number Lane().
-  // Leaves in `maxima` what FinishMaximum needs of each segment.
-  __device__ uint32_t ScanEdits(int tile, int start, const Element* row, float* maxima) const {
-    if (!has_edits_) return 0;
-    uint32_t* marks = memory_.marks + tile * 32;
-    auto* ordered = reinterpret_cast<uint32_t*>(maxima);
-    marks[Lane()] = 0;
-    ordered[Lane()] = Ordered(-INFINITY);
-    __syncwarp();
-    const int* range = memory_.tile_edits + start / kTile;
-#pragma unroll 1
-    for (int i = range[0] + Lane(); i < range[1]; i += 32) {
-      const TokenEdit edit = edits()[i];
-      const uint32_t position = edit.token + lead_;
-      auto logit = static_cast<float>(__ldg(row + position));
-      if (bias() != nullptr) logit += __ldg(bias() + edit.token);
-      logit = (Banned(position, 1) & 1) != 0 ? -INFINITY : ScaleAndCapOne(logit);
-      const uint32_t segment = position / kSegment % 32;
-      atomicOr(marks + segment, 1U << position % kSegment);
-      atomicMax(ordered + segment, Ordered(EditLogit(logit, edit, *memory_.params)));
-    }
-    __syncwarp();
-    return marks[Lane()];
   }
 
   // A segment's maximum, from that of its biased tokens which are neither banned nor marked, and
-  // from what ScanEdits left for it.
+  // from what Prepare left for it.
   __device__ float FinishMaximum(float biased, const float& left) const {
     const float logit = ScaleAndCapOne(biased);
     return has_edits_ ? fmaxf(logit, FromOrdered(BitCast<uint32_t>(left))) : logit;
@@ -198,22 +240,38 @@ class Editor {
     quad[3] = to.w;
   }
 
-  __device__ const float* bias() const { return kHasHead ? args_.head.bias : nullptr; }
-  __device__ const TokenEdit* edits() const { return args_.edits + memory_.params->first_edit; }
+  __device__ static int OwnSegment(uint32_t position) {
+    return Team::Share(position / kTile) * 32 + position / kSegment % 32;
+  }
 
-  // A block has marks only for its own tiles.
-  __device__ bool MayHaveEdits(uint32_t start) const {
-    if (start >= lead_ + args_.vocabulary) return false;
-    const int tile = start / kTile;
-    if ((tile & (Team::size() - 1)) != Team::rank()) return true;
-    return (memory_.marks[Team::Share(tile) * 32 + start / kSegment % 32] >> start % 32 & 15) != 0;
+  __device__ const float* bias() const { return kHasHead ? args_.head.bias : nullptr; }
+
+  // The quad's edits are among `count` from the row's number `first` on.
+  __device__ void Edit(int start, float (&quad)[4], int first, int count) const {
+    const TokenEdit* edits = args_.edits + memory_.params->first_edit + first;
+    Set(quad, EditQuad(Get(quad), start - lead_, edits, count, memory_.params));
+  }
+
+  __device__ void EditOwn(uint32_t start, float (&quad)[4]) const {
+    if (start >= lead_ + args_.vocabulary) return;
+    const SegmentEdits segment = memory_.segments[OwnSegment(start)];
+    const uint32_t marks = segment.marks >> start % kSegment & 15;
+    if (marks == 0) return;
+    const int first = segment.first + __popc(segment.marks & ((1U << start % kSegment) - 1));
+    if (first + 4 > kRememberedEdits) return Edit(start, quad, first, __popc(marks));
+    const float* next = memory_.remembered + first;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if ((marks >> j & 1) != 0) quad[j] = *next++;
+    }
   }
 
   const SampleArgs& args_;
   const EditorMemory memory_;
   const ScaleAndCap scale_and_cap_;
-  int lead_;
-  int first_mask_word_;
+  const int lead_;
+  const uint32_t* mask_;
+  bool has_mask_;
   bool has_edits_;
 };
 

@@ -77,7 +77,7 @@ class KeptSet {
   __device__ Totals Sum(Key cut) {
     Totals own;
     if constexpr (kWholeRow) {
-      own = selector_.row.template Sum<false>(weigher_, cut);
+      own = selector_.row.Sum(weigher_, cut);
     } else {
       ForEachKey(cut, [&](Key key) { own.Add(weigher_, ValueOf(key), key >= cut); });
     }

@@ -9,22 +9,38 @@
 
 namespace warpline::kernels::sampling {
 
-// One launch reports on one distribution of each row. So raw log-probabilities wait for a second
-// launch if the first must edit the row or find its kept set.
+// One launch reports on one distribution of each row, and lists tokens only as they are edited. So
+// raw log-probabilities wait for a second launch if the first must find the row's kept set, or if
+// they include the top n of an edited row.
 WARPLINE_SHARED bool NeedsSecondLaunch(const RowParams& row) {
-  return WantsLogprobs(row, LogprobsMode::kRaw) && (UsesEdits(row) || NeedsKeptSet(row));
+  return WantsLogprobs(row, LogprobsMode::kRaw) &&
+         (NeedsKeptSet(row) || (UsesEdits(row) && row.top_logprobs > 0));
 }
 
 // What one launch does for one row.
 struct Duties {
-  __device__ Duties(const RowParams& row, bool second_launch)
-      : draws(!second_launch && row.task == RowTask::kDraw),
-        raw(WantsLogprobs(row, LogprobsMode::kRaw) && second_launch == NeedsSecondLaunch(row)),
-        processed(!second_launch && NeedsKeptSet(row)),
-        logprobs(raw || (processed && WantsLogprobs(row, LogprobsMode::kProcessed))),
-        k(draws || processed ? EffectiveTopK(row) : 0),
-        top_size(logprobs ? max(row.top_logprobs, 0) : 0),
-        list_size(second_launch ? 0 : max(row.list_size, 0)) {}
+  // With Spans::kRaw, no row of the launch needs more than raw log-probabilities of logits. Most
+  // duties are then constants, which makes a much quicker kernel.
+  template <Spans kSpans>
+  __device__ static Duties For(InputKind kind, const RowParams& row, bool second_launch) {
+    Duties duties = {.draws = !second_launch && row.task == RowTask::kDraw};
+    if constexpr (kSpans == Spans::kRaw) {
+      duties.raw = duties.by_spans = true;
+      duties.logprobs = row.task == RowTask::kScore || row.top_logprobs >= 0;
+    } else {
+      duties.ranks = row.task == RowTask::kTop;
+      duties.raw =
+          WantsLogprobs(row, LogprobsMode::kRaw) && second_launch == NeedsSecondLaunch(row);
+      duties.processed = !second_launch && NeedsKeptSet(row);
+      duties.logprobs =
+          duties.raw || (duties.processed && WantsLogprobs(row, LogprobsMode::kProcessed));
+      duties.by_spans = duties.raw && kind == InputKind::kLogits;
+      duties.list_size = second_launch ? 0 : max(row.list_size, 0);
+    }
+    duties.k = duties.draws || duties.processed ? EffectiveTopK(row) : 0;
+    duties.top_size = duties.logprobs ? max(row.top_logprobs, 0) : 0;
+    return duties;
+  }
 
   __device__ int listed() const { return max(top_size, list_size); }
 
@@ -32,7 +48,9 @@ struct Duties {
   __device__ int shortlisted() const { return k > 0 && raw ? max(k, top_size) : k; }
 
   bool draws;
+  bool ranks;      // Lists logits, and has no token.
   bool raw;        // Sums the input's own distribution.
+  bool by_spans;   // Does that in the first pass.
   bool processed;  // Finds and sums the kept set.
   bool logprobs;   // Writes the token's log-probability and the entropy.
   int k;
@@ -94,77 +112,112 @@ __device__ inline void SortKeys(Key* keys, int count) {
 }
 
 // Serves the row of a cluster. The second launch's rows are good ones, which have their token.
-template <typename RowType>
-__device__ __forceinline__ void Report(const SampleArgs& args, Selector<RowType>& selector, bool second_launch) {
+template <Spans kSpans, typename RowType>
+__device__ __forceinline__ void Report(const SampleArgs& args, const Launch& launch,
+                                       Selector<RowType>& selector) {
+  const bool second_launch = launch.second;
+  const InputKind kind =
+      kSpans == Spans::kRaw || RowType::kIsEdited ? InputKind::kLogits : args.kind;
   const RowParams& params = selector.scratch.params;
   RowResult& result = args.results[selector.RowIndex()];
   const bool leads = Thread() == 0 && Team::rank() == 0;
 
   // Survey.
-  selector.StartSurvey(
-      args,
-      [&](const RowParams& row) {
-        const Duties duties(row, second_launch);
-        return duties.k > 0 ? duties.shortlisted() : duties.listed();
-      },
-      [&](const RowParams& row) { return !second_launch && UsesEdits(row); });
-  if (Thread() == kThreads - 1) selector.scratch.first_word = FirstWord(params);
-  const Duties duties(params, second_launch);
-  const RowStatus judged = selector.FinishSurvey(args.kind);
-  if (leads && !second_launch) result.status = StatusFor(params, judged);
-  if (leads && (judged != RowStatus::kOk || params.task == RowTask::kTop)) result.token = -1;
-  if (StatusFor(params, judged) != RowStatus::kOk) return;
+  Duties duties = {};
+  selector.template StartSurvey<kSpans, /*kLoadsAhead=*/!RowType::kIsEdited>(
+      args, launch, [&](const RowParams& row) {
+        duties = Duties::For<kSpans>(kind, row, second_launch);
+        return Survey{.k = duties.k > 0 ? duties.shortlisted() : duties.listed(),
+                      .use_edits = !second_launch && UsesEdits(row),
+                      .sums_spans = duties.by_spans};
+      });
+  // What depends only on the parameters is worked out while the blocks' messages travel.
+  if (Thread() == kThreads - 1 && duties.draws) selector.scratch.first_word = FirstWord(params);
+  const int groups = selector.GroupsFor(duties.shortlisted());
+  const Floor weightless(kind, params.temperature, params.min_p);
+  const RowStatus judged = selector.FinishSurvey(kind);
+  const RowStatus status = duties.ranks ? StatusFor(params, judged) : judged;
+  if (leads && !second_launch) result.status = status;
+  if (leads && (judged != RowStatus::kOk || duties.ranks)) result.token = -1;
+  if (status != RowStatus::kOk) return;
   const float max_value = selector.max_value();
 
-  // The raw distribution, while the row is still in the cache.
+  // The raw distribution of probabilities, while the row is still in the cache.
   Totals totals;
-  if (duties.raw) {
-    const Key floor = Floor(args.kind).Under(max_value);
-    totals = AddUp<true>(selector.team,
-                         selector.row.template Sum<true>(Weigher(args.kind, max_value), floor));
+  if (duties.raw && kind == InputKind::kProbs) {
+    const Key floor = Floor(kind).Under(max_value);
+    totals = AddUp<true>(selector.team, selector.row.Sum(Weigher(kind, max_value), floor));
   }
 
-  // The filters and the draw. From here on, only block 0 is left if there are candidates.
-  Shortlist list = {CutAtMass(args.kind)};
-  const Weigher weigher(args.kind, max_value, params.temperature, params.min_p);
-  Key token = 0;
-  if (duties.draws || duties.processed) {
-    const Key floor = Floor(args.kind, params.temperature, params.min_p).Under(max_value);
-    const int wanted = duties.shortlisted();
+  // The filters.
+  const Key least = weightless.Under(max_value);
+  Shortlist list = {CutAtMass(kind)};
+  const bool filters = duties.draws || duties.processed;
+  if (filters) {
     // The raw top n may include tokens that the options leave no weight.
-    list = MakeShortlist(selector, duties.raw && duties.top_size > 0 ? list.cut : floor, wanted,
-                         selector.GroupsFor(wanted));
+    list = MakeShortlist(selector, duties.raw && duties.top_size > 0 ? list.cut : least,
+                         duties.shortlisted(), groups);
+  }
+
+  // Block 0 adds up the spans while the others' candidates travel.
+  const Weigher weigher(kind, max_value, params.temperature, params.min_p);
+  Weigher reported_weigher = duties.raw ? Weigher(kind, max_value) : weigher;
+  if (duties.by_spans && Team::rank() == 0) {
+    const int spans = selector.row.tiles();
+    if (RowType::kIsEdited) reported_weigher.max = MaxOfSpans(selector.spans, spans);
+    const Totals share = AddUpSpans(selector.spans, spans, reported_weigher);
+    if (Lane() == 0) selector.scratch.warp_totals[Warp()] = share;
+  }
+
+  // The draw. From here on, only block 0 is left if there are candidates.
+  Key token = 0;
+  if (filters) {
     if (list.candidates > 0 && !selector.Concentrate(list.candidates)) return;
-    list.cut = max(list.cut, floor);
+    list.cut = max(list.cut, least);
     CutAtTopK(selector, list, duties.k, /*always=*/duties.processed);
     if (duties.draws) token = DrawFrom(selector, list, duties.k, weigher);
   }
   if (duties.processed) {
-    totals =
-        list.candidates > 0
-            ? KeptSet<RowType, false>(selector, weigher, list.candidates).Find(args.kind, list.cut)
-            : KeptSet<RowType, true>(selector, weigher).Find(args.kind, list.cut);
+    totals = list.candidates > 0
+                 ? KeptSet<RowType, false>(selector, weigher, list.candidates).Find(kind, list.cut)
+                 : KeptSet<RowType, true>(selector, weigher).Find(kind, list.cut);
   }
 
-  // The token's results.
-  const Weigher reported = duties.raw ? Weigher(args.kind, max_value) : weigher;
-  if (leads && params.task != RowTask::kTop) {
-    if (!duties.draws) token = selector.row.KeyOfToken(second_launch ? result.token : params.token);
-    if (!second_launch) result.token = selector.row.TokenOf(token);
-    if (duties.processed && WantsKeptSet(params)) result.kept_count = totals.count;
-    if (duties.logprobs) {
-      const bool possible = duties.raw || IsKept(weigher, list.cut, token);
-      result.logprob = possible ? Logprob(reported, totals, ValueOf(token)) : -INFINITY;
+  // The token's results. The last warp has the least to do in a draw.
+  const Distribution& reported = selector.scratch.reported;
+  if (Team::rank() == 0 && !duties.ranks) {
+    if (!duties.draws) __syncthreads();
+    if (Warp() == kWarps - 1 && (duties.raw || duties.processed)) {
+      Totals whole = totals;
+      if (duties.by_spans) {
+        const Totals share = Lane() < kWarps ? selector.scratch.warp_totals[Lane()] : Totals{};
+        whole = {WarpSum(share.mass), WarpSum(share.depth)};
+      }
+      if (Lane() == 0) selector.scratch.reported = Distribution(reported_weigher, whole);
     }
-  }
-  // Another warp does this meanwhile.
-  if (duties.logprobs && Thread() == kThreads - 1 && Team::rank() == 0) {
-    result.entropy = Entropy(reported, totals);
+    float value = 0;
+    bool possible = true;
+    if (leads) {
+      const int position =
+          duties.draws ? PositionOf(token)
+                       : selector.row.PositionOfToken(second_launch ? result.token : params.token);
+      if (duties.raw) {
+        value = duties.draws && !RowType::kIsEdited ? ValueOf(token) : selector.row.RawAt(position);
+      } else {
+        value = duties.draws ? ValueOf(token) : selector.row.At(position);
+        possible = IsKept(weigher, list.cut, MakeKey(value, position));
+      }
+      if (!second_launch) result.token = selector.row.TokenAt(position);
+      if (duties.processed && WantsKeptSet(params)) result.kept_count = totals.count;
+    }
+    __syncthreads();
+    if (duties.logprobs && leads) result.logprob = possible ? reported.Logprob(value) : -INFINITY;
+    if (duties.logprobs && Thread() == kThreads - 1) result.entropy = reported.Entropy();
   }
 
   // The lists.
   if (duties.listed() == 0) return;
-  const Key floor = duties.processed ? list.cut : CutAtMass(args.kind);
+  const Key floor = duties.processed ? list.cut : CutAtMass(kind);
   int count = list.candidates;
   __syncthreads();
   if (count == 0 && judged == RowStatus::kOk) {
@@ -186,8 +239,7 @@ __device__ __forceinline__ void Report(const SampleArgs& args, Selector<RowType>
     TokenLogprob place = {-1, -INFINITY};
     if (i < count && keys[i] >= floor) {
       const float value = ValueOf(keys[i]);
-      place = {selector.row.TokenOf(keys[i]),
-               params.task == RowTask::kTop ? value : Logprob(reported, totals, value)};
+      place = {selector.row.TokenOf(keys[i]), duties.ranks ? value : reported.Logprob(value)};
     }
     if (i < duties.top_size) args.top[selector.RowIndex() * args.top_stride + i] = place;
     if (i < duties.list_size) args.lists[params.first_listed + i] = place;

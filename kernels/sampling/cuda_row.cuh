@@ -5,30 +5,24 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_ROW_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_ROW_CUH_
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
-#include "kernels/sampling/cuda_editor.cuh"
-#include "kernels/sampling/cuda_launch.h"
+#include "kernels/sampling/cuda_hints.cuh"
+#include "kernels/sampling/cuda_reader.cuh"
+#include "kernels/sampling/cuda_spans.cuh"
 #include "kernels/sampling/cuda_team.cuh"
 #include "kernels/sampling/report.h"
 
 namespace warpline::kernels::sampling {
 
-inline constexpr int kQuadsPerLane = kTile / 32 / 4;
 inline constexpr int kSegmentsAbreast = kThreads / 8;
-
-// The most tiles that a row spans: its start is moved back to a segment's boundary.
-WARPLINE_SHARED constexpr int MaxTiles(int vocabulary) {
-  return (vocabulary + kSegment - 2) / kTile + 1;
-}
 
 __device__ inline float MaxOrNan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+// Whether a kernel's first pass sums a row's spans: never, as the row's Survey says, or always, for
+// raw log-probabilities.
+enum class Spans { kNever, kIfAsked, kRaw };
 
 // What the first pass finds, as Ordered values, which combine by integer maximum and minimum.
 struct Range {
@@ -41,6 +35,30 @@ struct Range {
   uint32_t top;     // The largest value, or NaN.
   uint32_t bottom;  // The smallest maximum of a segment that has mass, or kNegative.
 };
+
+// The weights of some keys, and 0 for those below `cut`.
+template <size_t kCount>
+__device__ std::array<uint64_t, kCount> WeightsOf(const Key (&keys)[kCount],
+                                                  const float (&values)[kCount],
+                                                  const Weigher& weigher, Key cut) {
+  float scaled[kCount];
+  // One branch for all, so that their arithmetic overlaps.
+  if (weigher.logits) {
+    for (int i = 0; i < kCount; ++i) scaled[i] = weigher.Scaled<true>(values[i]);
+  } else {
+    for (int i = 0; i < kCount; ++i) scaled[i] = weigher.Scaled<false>(values[i]);
+  }
+  std::array<uint64_t, kCount> weights;
+  for (int i = 0; i < kCount; ++i) weights[i] = weigher.Truncate(scaled[i], keys[i] >= cut);
+  return weights;
+}
+
+template <size_t kCount>
+__device__ auto WeightsOf(const Key (&keys)[kCount], const Weigher& weigher, Key cut) {
+  float values[kCount];
+  for (int i = 0; i < kCount; ++i) values[i] = ValueOf(keys[i]);
+  return WeightsOf(keys, values, weigher, cut);
+}
 
 // A cut as the least value that passes it, which is quicker to test than a key.
 class Bar {
@@ -56,105 +74,70 @@ class Bar {
   uint32_t position_;
 };
 
-// How far a load takes the values of an edited row: to the head's bias, or through every step.
-enum class Stage { kBiased, kFinal };
-
-// Tokens are addressed by position: the token's id plus the few places that align segments with
-// cache lines. Positions outside the row read as massless.
-//
-// With kEdited, every value is read through the head, the mask and the edits.
 template <typename Element, bool kEdited>
-class Row {
+class Row : public RowReader<Element, kEdited> {
+  using Reader = RowReader<Element, kEdited>;
+
  public:
-  static constexpr bool kIsEdited = kEdited;
+  using Reader::own_segments, Reader::own_tiles, Reader::SegmentStart;
 
   // `maxima` and `live` have room for this block's segments, in shared memory.
   __device__ Row(const SampleArgs& args, int64_t index, float* maxima, uint16_t* live,
                  const EditorMemory& editor_memory)
-      : editor_(args, editor_memory),
-        maxima_(maxima),
-        live_(live),
-        vocabulary_(args.vocabulary),
-        massless_(Massless(args.kind)) {
-    const Element* first = static_cast<const Element*>(args.input) + index * args.row_stride;
-    lead_ = reinterpret_cast<uintptr_t>(first) / sizeof(Element) % kSegment;
-    base_ = first - lead_;
-    // Otherwise the compiler derives it afresh for each load.
-    asm("" : "+l"(base_));
-  }
+      : Reader(args, index, editor_memory), maxima_(maxima), live_(live) {}
 
-  __device__ int vocabulary() const { return vocabulary_; }
-  __device__ int tiles() const { return (lead_ + vocabulary_ + kTile - 1) / kTile; }
-  __device__ int own_segments() const { return own_tiles() * 32; }
-  __device__ int TokenOf(Key key) const { return PositionOf(key) - lead_; }
-  __device__ Key KeyOfToken(int token) const { return MakeKey(At(token + lead_), token + lead_); }
   __device__ float maximum(int segment) const { return maxima_[segment]; }
 
-  __device__ float At(int position) const {
-    if constexpr (kEdited) {
-      float values[1][4];
-      LoadQuads({position & ~3}, values);
-      return Choose<4>(position, [&](int i) { return values[0][i]; });
-    }
-    return Holds(position) ? static_cast<float>(__ldg(base_ + position)) : massless_;
-  }
-
   // Starts fetching what Scan reads first, for use while the row's parameters are awaited.
-  __device__ void Prefetch() const {
+  __device__ void PrefetchStart() const {
     const int position = SegmentStart(Thread());
-    if (Holds(position)) asm volatile("prefetch.global.L2 [%0];" ::"l"(base_ + position));
+    if (Reader::Holds(position)) Prefetch(base_ + position);
   }
 
-  // With kEdited, this comes before Scan. See Editor::Prepare.
-  __device__ void PrepareEditor(bool use_edits) { editor_.Prepare(use_edits, lead_, tiles()); }
+  // With kEdited, these two come before Scan. See Editor.
+  __device__ void ClearEditor() const { editor_.Clear(maxima_, own_segments()); }
+  __device__ void ConfigureEditor(bool use_edits) { editor_.Configure(use_edits); }
 
-  // Tiles are dealt in turn, because a language model's likely tokens crowd the low ids.
-  __device__ int SegmentStart(uint32_t segment) const {
-    return (segment / 32 * Team::size() + Team::rank()) * kTile + segment % 32 * kSegment;
-  }
-
-  // Loads four tokens from each of `starts`, which are multiples of 4.
-  template <Stage kStage = Stage::kFinal, int kCount>
-  __device__ void LoadQuads(const int (&starts)[kCount], float (&values)[kCount][4]) const {
-    const Element padding[4] = {massless_, massless_, massless_, massless_};
-    const int end = lead_ + vocabulary_;
-    const int split_head = lead_ % 4 != 0 ? lead_ & ~3 : -1;
-    const int split_tail = end % 4 != 0 ? end & ~3 : -1;
-    bool split = false;
-    Quad quads[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      memcpy(&quads[i], padding, sizeof(Quad));
-      if (Holds(starts[i], 4)) quads[i] = __ldg(reinterpret_cast<const Quad*>(base_ + starts[i]));
-      split |= (starts[i] == split_head) | (starts[i] == split_tail);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) Unpack(quads[i], values[i]);
-    if constexpr (kEdited) editor_.AddBias(starts, values);
-    if (split) DropUnless(values, [&](int i, int j) { return Holds(starts[i] + j); });
-    if constexpr (kEdited && kStage == Stage::kFinal) editor_.Finish(starts, values);
-  }
-
-  // The first pass. Returns what this warp found; the maxima are ready after a barrier.
-  __device__ Range Scan() const {
+  // The first pass. Returns what this warp found; the maxima are ready after a barrier. With
+  // `sums_spans`, it sends the row's spans to `spans`.
+  // With kLoadsAhead, a warp loads its next tile before it looks at one, which takes more
+  // registers.
+  template <Spans kSpans, bool kLoadsAhead>
+  __device__ Range Scan(bool sums_spans, const Team& team, SpanMessage* spans) const {
+    constexpr bool kMayBeProbs = kSpans != Spans::kRaw && !kEdited;
     Range range = {0, ~0U};
     float min = INFINITY;
     float unedited_max = -INFINITY;
+    TileValues ahead;
+    uint2 mask_ahead = {};
+    const auto load = [&](int tile) {
+      const int start = SegmentStart(tile * 32);
+      if constexpr (kEdited) mask_ahead = editor_.LoadMask(start + Lane() * kSegment, kSegment);
+      Reader::template LoadTile<Stage::kBiased>(start, ahead);
+    };
+    // A warp's only tile is loaded while the edits are worked out. More would get in their way.
+    const bool loads_first = kLoadsAhead || (kEdited && own_tiles() <= kWarps);
+    if (loads_first) load(Warp());
+    if constexpr (kEdited) editor_.Prepare(base_, maxima_);
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
-      float values[kQuadsPerLane][4];
+      if (!loads_first) load(tile);
+      TileValues values;
+      memcpy(values, ahead, sizeof(values));
       const int start = SegmentStart(tile * 32);
       uint32_t skipped = 0;  // A bit for each token of the tile's segment number Lane().
-      if constexpr (kEdited) skipped = editor_.Banned(start + Lane() * kSegment, kSegment);
-      LoadTile<Stage::kBiased>(start, values);
-      if constexpr (kEdited) skipped |= editor_.ScanEdits(tile, start, base_, maxima_ + tile * 32);
+      if constexpr (kEdited) {
+        skipped = editor_.Banned(start, mask_ahead) | editor_.Marks(tile * 32 + Lane());
+      }
+      if (kLoadsAhead && tile + kWarps < own_tiles()) load(tile + kWarps);
+      float lane_max = -INFINITY;
       float max[kQuadsPerLane];
 #pragma unroll
       for (int i = 0; i < kQuadsPerLane; ++i) {
         float* quad = values[i];
         max[i] = MaxOrNan(MaxOrNan(quad[0], quad[1]), MaxOrNan(quad[2], quad[3]));
-        min = fminf(min, fminf(fminf(quad[0], quad[1]), fminf(quad[2], quad[3])));
+        if (kMayBeProbs) min = fminf(min, fminf(fminf(quad[0], quad[1]), fminf(quad[2], quad[3])));
+        lane_max = MaxOrNan(lane_max, max[i]);
         if constexpr (kEdited) {
-          unedited_max = MaxOrNan(unedited_max, max[i]);
           const uint32_t bits =
               __shfl_sync(kAllLanes, skipped, 4 * i + Lane() / 8) >> Lane() % 8 * 4;
           max[i] = -INFINITY;
@@ -179,6 +162,8 @@ class Row {
       maximum = max[0];
       range.top = ::max(range.top, Ordered(max[0]));
       if (max[0] > massless_) range.bottom = ::min(range.bottom, Ordered(max[0]));
+      unedited_max = MaxOrNan(unedited_max, lane_max);
+      if (sums_spans) SumSpan(team, spans, start, values, lane_max);
     }
     if constexpr (kEdited) {
       // NaN and +inf make the row bad even where they are banned.
@@ -226,7 +211,7 @@ class Row {
         starts[i] = segment * kSegment + Thread() % 8 * 4;
       }
       float values[kDepth][4];
-      LoadQuads(starts, values);
+      Reader::template LoadQuads<Stage::kOwn>(starts, values);
       visit(starts, values);
     }
   }
@@ -237,115 +222,121 @@ class Row {
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
       const int start = SegmentStart(tile * 32);
       uint64_t mass = 0;
-      if (Reaches(tile, bar)) {
-        float values[kQuadsPerLane][4];
+      if (Reaching(tile, bar) != 0) {
+        TileValues values;
         const float least = LoadTileFor(bar, start, values);
         mass = WarpSum(weigher.logits ? LaneMass<true>(values, least, weigher)
                                       : LaneMass<false>(values, least, weigher));
       }
-      if (Lane() < Team::size()) team.Send(Lane(), team.inbox() + start / kTile, mass);
+      SendTileMass(team, tile, mass);
     }
   }
 
-  // This thread's part of the totals at or above `cut`. kRaw promises a weigher with no options and
-  // a cut that drops no weight, and leaves the count out.
-  template <bool kRaw>
+  // Puts the positions of the tokens at or above `cut` in `list`, each tile's together. `size` is
+  // in shared memory and starts at zero. If it ends above `capacity`, some are missing. This takes
+  // the place of a list of segments.
+  __device__ void ListByTile(Key cut, uint64_t* list, int capacity, int& size) const {
+    const Bar bar(cut);
+    // Backwards, since the tiles that were read last are the likeliest to be in a cache.
+    for (int tile = own_tiles() - 1 - Warp(); tile >= 0; tile -= kWarps) {
+      const int start = SegmentStart(tile * 32);
+      TileValues values;
+      // Choosing segments takes time, which pays only where the row has left the caches.
+      const uint32_t wanted = own_tiles() > 32 ? Reaching(tile, bar) : kAllLanes;
+      // Adding this sets the sign only of a value that is too low, even if that is -0.
+      const float offset = 0 - LoadTileFor(bar, start, values, wanted);
+      uint32_t halves[2] = {};
+#pragma unroll
+      for (int i = 4 * kQuadsPerLane - 1; i >= 0; --i) {
+        const auto sum = BitCast<uint32_t>(values[i / 4][i % 4] + offset);
+        halves[i / 16] = __funnelshift_l(sum, halves[i / 16], 1);
+      }
+      uint32_t bits = ~(halves[1] << 16 | halves[0]);
+      const int count = WarpSum(static_cast<uint32_t>(__popc(bits)));
+      int first = Lane() == 0 ? atomicAdd(&size + threadIdx.y, count) : 0;
+      const int before = WarpPrefix(__popc(bits));
+      first = __shfl_sync(kAllLanes, first, 0);
+      if (first + count > capacity) continue;
+      if (Lane() < 2) live_[2 * tile + Lane()] = first + Lane() * count;
+      for (uint64_t* next = list + first + before; bits != 0; bits &= bits - 1) {
+        const uint32_t i = __popc(~bits & (bits - 1));
+        *reinterpret_cast<uint32_t*>(next++) = start + 4 * Lane() + i / 4 * 128 + i % 4;
+      }
+    }
+  }
+
+  // Where a tile's tokens start and end in that list.
+  __device__ ushort2 ListedOf(int tile) const { return reinterpret_cast<ushort2*>(live_)[tile]; }
+
+  // Sends every block the mass of one of this block's tiles. For a warp.
+  __device__ static void SendTileMass(const Team& team, int tile, uint64_t mass) {
+    uint64_t* place = team.inbox() + SegmentStart(tile * 32) / kTile;
+    if (Lane() < Team::size()) team.Send(Lane(), place, mass);
+  }
+
+  // This thread's part of the totals at or above `cut`.
   __device__ Totals Sum(const Weigher& weigher, Key cut) const {
     const Bar bar(cut);
     Totals totals;
     // Backwards, since the tiles that were read last are the likeliest to be in a cache.
     for (int tile = own_tiles() - 1 - Warp(); tile >= 0; tile -= kWarps) {
-      if (!Reaches(tile, bar)) continue;
-      float values[kQuadsPerLane][4];
-      float least = 0;
-      if constexpr (kRaw) {
-        LoadTile(SegmentStart(tile * 32), values);
-      } else {
-        least = LoadTileFor(bar, SegmentStart(tile * 32), values);
-      }
+      if (Reaching(tile, bar) == 0) continue;
+      TileValues values;
+      const float least = LoadTileFor(bar, SegmentStart(tile * 32), values);
       const auto add_all = [&](const Weigher& known) {
 #pragma unroll
         for (const auto& quad : values) {
 #pragma unroll
-          for (const float value : quad) totals.Add(known, value, kRaw || value >= least);
+          for (const float value : quad) totals.Add(known, value, value >= least);
         }
       };
       // This pass is bound by arithmetic, so each branch tells the compiler what is constant.
       Weigher known = weigher;
-      if (kRaw) known.least = 1;
-      if (weigher.logits) {
+      if (kEdited || weigher.logits) {
         known.logits = true;
-        if (kRaw) known.boost = 1;
         add_all(known);
       } else {
         known.logits = false;
         add_all(known);
       }
     }
-    if (kRaw) totals.count = 0;
     return totals;
   }
 
  private:
-  using Quad = std::conditional_t<sizeof(Element) == 4, uint4, uint2>;
+  using Reader::base_, Reader::editor_, Reader::lead_, Reader::massless_;
 
-  __device__ int own_tiles() const {
-    return Team::Share(tiles() + Team::size() - 1 - Team::rank());
-  }
-
-  // Whether any of the `count` positions from `position` on is in the row.
-  __device__ bool Holds(int position, int count = 1) const {
-    return static_cast<uint32_t>(position + count - 1 - lead_) <
-           static_cast<uint32_t>(vocabulary_ + count - 1);
-  }
-
-  __device__ static void Unpack(Quad quad, float (&values)[4]) {
-    Element elements[4];
-    memcpy(elements, &quad, sizeof(quad));
+  // Sends the span from token `start` on, given the tile from position `start` on. For a warp.
+  __device__ void SumSpan(const Team& team, SpanMessage* spans, int start, TileValues& values,
+                          float lane_max) const {
+    // Spans do not depend on where the row lies in memory, so they may be shifted against tiles.
+    if (lead_ != 0) {
+      Reader::LoadTokens(start, values);
+      lane_max = -INFINITY;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = static_cast<float>(elements[i]);
-  }
-
-  template <int kCount, typename Keep>
-  __device__ void DropUnless(float (&values)[kCount][4], Keep keep) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) values[i][j] = keep(i, j) ? values[i][j] : massless_;
+      for (int i = 0; i < 4 * kQuadsPerLane; ++i) lane_max = fmaxf(lane_max, values[i / 4][i % 4]);
     }
-  }
-
-  // A lane's quad i is at start + 128 i + 4 lane.
-  template <Stage kStage = Stage::kFinal>
-  __device__ void LoadTile(int start, float (&values)[kQuadsPerLane][4]) const {
-    const int mine = start + 4 * Lane();
-    int starts[kQuadsPerLane];
-#pragma unroll
-    for (int i = 0; i < kQuadsPerLane; ++i) starts[i] = mine + 128 * i;
-    if (Holds(start) && Holds(start + kTile - 1)) {
-      const auto* quads = reinterpret_cast<const Quad*>(base_ + mine);
-#pragma unroll
-      for (int i = 0; i < kQuadsPerLane; ++i) Unpack(__ldg(quads + 32 * i), values[i]);
-      if constexpr (kEdited) editor_.AddBias(starts, values);
-    } else {
-      LoadQuads<Stage::kBiased>(starts, values);
+    if constexpr (kEdited) {
+      editor_.ScaleAndCapAll(values);
+      lane_max = editor_.ScaleAndCapOne(lane_max);
     }
-    if constexpr (kEdited && kStage == Stage::kFinal) editor_.Finish(starts, values);
+    SendSpan(team, spans + start / kTile, values, lane_max);
   }
 
-  // Whether any token of one of this block's tiles may pass the bar. For a warp.
-  __device__ bool Reaches(int tile, const Bar& bar) const {
+  // A bit for each segment of one of this block's tiles that may pass the bar. For a warp.
+  __device__ uint32_t Reaching(int tile, const Bar& bar) const {
     const int segment = tile * 32 + Lane();
-    return __any_sync(kAllLanes,
-                      maxima_[segment] >= bar.At(SegmentStart(tile * 32) + Lane() * kSegment));
+    return __ballot_sync(kAllLanes,
+                         maxima_[segment] >= bar.At(SegmentStart(tile * 32) + Lane() * kSegment));
   }
 
   // Loads a tile, and returns a value that exactly those of its tokens reach which pass the bar.
-  __device__ float LoadTileFor(const Bar& bar, int start, float (&values)[kQuadsPerLane][4]) const {
-    LoadTile(start, values);
+  __device__ float LoadTileFor(const Bar& bar, int start, TileValues& values,
+                               uint32_t wanted = kAllLanes) const {
+    Reader::LoadTile(start, values, wanted);
     const float least = bar.At(start);
     if (least != bar.At(start + kTile - 1)) {
-      DropUnless(values, [&](int i, int j) {
+      Reader::DropUnless(values, [&](int i, int j) {
         return values[i][j] >= bar.At(start + 4 * Lane() + 128 * i + j);
       });
     }
@@ -353,7 +344,7 @@ class Row {
   }
 
   template <bool kLogits>
-  __device__ static uint64_t LaneMass(const float (&values)[kQuadsPerLane][4], float least,
+  __device__ static uint64_t LaneMass(const TileValues& values, float least,
                                       const Weigher& weigher) {
     const auto sum = [&](auto weight_if) {
       uint64_t mass = 0;
@@ -378,13 +369,8 @@ class Row {
     });
   }
 
-  Editor<Element> editor_;
-  const Element* base_;
   float* maxima_;
   uint16_t* live_;  // The listed segments, by their number in the row.
-  int lead_;
-  int vocabulary_;
-  float massless_;
 };
 
 }  // namespace warpline::kernels::sampling

@@ -20,8 +20,8 @@ inline constexpr int kGroupsEach = kGroups / kThreads;
 // So many candidates fit in a warp.
 inline constexpr int kFew = 128;
 
-// Above this k nearly every group holds one of the first k tokens, so groups shrink to one segment.
-inline constexpr int kLargestKForWholeGroups = 1024;
+// A Spread pools up to so many keys, and may read 7 words past them.
+inline constexpr int kMostPooled = kThreads;
 
 // Each list that a kernel makes has its own counter, so that none has to be reset.
 inline constexpr int kLists = 16;
@@ -34,6 +34,12 @@ struct Scratch {
     RowParams params;
   };
   uint64_t first_word;
+  Key kth;
+  Totals warp_totals[kWarps];
+  union {
+    uint64_t unset;
+    Distribution reported;
+  };
   uint64_t warp_ranges[kWarps];
   RulerScratch<uint64_t> masses;
   Histogram histogram;
@@ -42,16 +48,17 @@ struct Scratch {
 
 // Where the arrays of a block's dynamic shared memory start, in bytes. The candidates are first.
 struct Layout {
-  static Layout For(int vocabulary, const Plan& plan, bool has_edits) {
+  static Layout For(int vocabulary, const Plan& plan, bool has_edits, bool has_spans) {
     const int tiles = MaxTiles(vocabulary);
     const int segments = (tiles + plan.blocks_per_row - 1) / plan.blocks_per_row * 32;
     Layout layout = {.candidates = plan.candidates,
-                     .inbox_words = std::max(kGroups + kMaxBlocksPerRow, tiles)};
+                     .inbox_words = std::max(kGroups + kMaxBlocksPerRow, tiles + kMostPooled + 7)};
     layout.inboxes = layout.candidates * sizeof(Key);
-    layout.maxima = layout.inboxes + 2 * layout.inbox_words * sizeof(uint64_t);
-    layout.marks = layout.maxima + segments * sizeof(float);
-    layout.tile_edits = layout.marks + (has_edits ? segments * sizeof(uint32_t) : 0);
-    layout.live = layout.tile_edits + (has_edits ? (tiles + 1) * sizeof(int) : 0);
+    layout.spans = layout.inboxes + 2 * layout.inbox_words * sizeof(uint64_t);
+    layout.edits = layout.spans + (has_spans ? tiles * sizeof(SpanMessage) : 0);
+    layout.remembered = layout.edits + (has_edits ? segments * sizeof(SegmentEdits) : 0);
+    layout.maxima = layout.remembered + (has_edits ? kRememberedEdits * sizeof(float) : 0);
+    layout.live = layout.maxima + segments * sizeof(float);
     layout.end = layout.live + segments * sizeof(uint16_t);
     return layout;
   }
@@ -59,11 +66,28 @@ struct Layout {
   int candidates;
   int inbox_words;
   int inboxes;
+  int spans;
+  int edits;
+  int remembered;
   int maxima;
-  int marks;
-  int tile_edits;
   int live;
   int end;
+};
+
+// What a kernel is told beside the caller's arguments.
+struct Launch {
+  Layout layout;
+  bool second = false;  // See NeedsSecondLaunch.
+  Hint masks;
+  Hint edits;
+};
+
+// What a row needs of the first pass.
+struct Survey {
+  int k;                     // Groups are chosen for the first k tokens, or not at all for 0.
+  bool use_edits = true;     // Whether an edited row gets its mask and edits.
+  bool sums_spans = false;   // With Spans::kIfAsked.
+  bool quad_groups = false;  // Whether a group is four tokens. See WantsQuadGroups.
 };
 
 struct AnyValue {
@@ -78,45 +102,59 @@ class Selector {
       : scratch(scratch),
         row(args, RowIndex(), reinterpret_cast<float*>(memory + layout.maxima),
             reinterpret_cast<uint16_t*>(memory + layout.live),
-            {&scratch.params, reinterpret_cast<uint32_t*>(memory + layout.marks),
-             reinterpret_cast<int*>(memory + layout.tile_edits)}),
+            {&scratch.params, layout.remembered > layout.edits,
+             reinterpret_cast<SegmentEdits*>(memory + layout.edits),
+             reinterpret_cast<float*>(memory + layout.remembered)}),
         team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
              layout.inbox_words),
         candidates(reinterpret_cast<Key*>(memory)),
+        spans(reinterpret_cast<SpanMessage*>(memory + layout.spans)),
         capacity_(layout.candidates) {}
 
   __device__ static int64_t RowIndex() { return Team::Share(blockIdx.x); }
 
   // Makes the first pass, and sends the other blocks what this one found. Loads scratch.params on
-  // the way, and takes the k for which to choose groups from them with `top_k`. An edited row
-  // gets its mask and edits only if `use_edits` says so of the parameters.
-  template <typename TopK, typename UseEdits>
-  __device__ void StartSurvey(const SampleArgs& args, TopK top_k, UseEdits use_edits) {
-    // The parameters may be in host memory. Only an edited row needs them before the pass.
+  // the way, and calls `survey_for` once with them, to get the Survey.
+  template <Spans kSpans, bool kLoadsAhead, typename SurveyFor>
+  __device__ void StartSurvey(const SampleArgs& args, const Launch& launch, SurveyFor survey_for) {
+    // Other rows do not need their parameters until the pass is over.
+    constexpr bool kWaits = kSpans == Spans::kIfAsked || RowType::kIsEdited;
     const bool carries = Thread() < sizeof(RowParams) / 4;
     const auto* words = reinterpret_cast<const uint32_t*>(args.params + RowIndex());
     const uint32_t param_word = carries ? words[Thread()] : 0;
     ClearBins(scratch.histogram);
     if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
-    if constexpr (RowType::kIsEdited) row.Prefetch();
+    if constexpr (kWaits) row.PrefetchStart();
+    if constexpr (RowType::kIsEdited) {
+      launch.edits.Follow();
+      launch.masks.Follow();
+      row.ClearEditor();
+    }
     // A cluster barrier invalidates L1, so wait on it before loading the row.
     Team::Meet();
-    if constexpr (RowType::kIsEdited) {
+    Survey survey = {};
+    if constexpr (kWaits) {
       if (carries) scratch.param_words[Thread()] = param_word;
       __syncthreads();
-      row.PrepareEditor(use_edits(scratch.params));
+      survey = survey_for(scratch.params);
     }
-    const Range found = row.Scan();
+    if constexpr (RowType::kIsEdited) row.ConfigureEditor(survey.use_edits);
+    const bool sums_spans = kSpans == Spans::kRaw || survey.sums_spans;
+    const Range found = row.template Scan<kSpans, kLoadsAhead>(sums_spans, team, spans);
     if (Lane() == 0) scratch.warp_ranges[Warp()] = BitCast<uint64_t>(found);
-    if (carries && !RowType::kIsEdited) scratch.param_words[Thread()] = param_word;
+    if (carries && !kWaits) scratch.param_words[Thread()] = param_word;
     __syncthreads();
 
     const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
     if (Thread() < Team::size()) {
       team.Send(Thread(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
     }
-    const int k = top_k(scratch.params);
+    if constexpr (!kWaits) survey = survey_for(scratch.params);
+    const bool gets_spans = sums_spans && Team::rank() == 0;
+    span_words_ = gets_spans ? row.tiles() * SpanMessage::kWords : 0;
+    const int k = survey.k;
     has_groups_ = k > 0;
+    has_quad_groups_ = survey.quad_groups;
     if (!has_groups_) return;
 
     // In a large cluster several threads work out each group, and share the sending.
@@ -135,7 +173,7 @@ class Selector {
 
   // Waits for the other blocks' findings.
   __device__ RowStatus FinishSurvey(InputKind kind) {
-    const uint64_t* inbox = team.Receive((has_groups_ ? kGroups : 0) + Team::size());
+    const uint64_t* inbox = team.Receive((has_groups_ ? kGroups : 0) + Team::size() + span_words_);
     for (int i = 0; i < kGroupsEach; ++i) groups_[i] = inbox[Thread() + i * kThreads];
     range_ = BitCast<Range>(inbox[kGroups + (Lane() & (Team::size() - 1))]).OverWarp();
     return Judge(kind, range_.bottom == Range::kNegative ? -1 : 0, max_value());
@@ -147,18 +185,20 @@ class Selector {
   // the estimate is sure to keep the first k. Beyond, it is closer, and fails one row in 4,000.
   __device__ int GroupsFor(int k) const {
     if (k <= kFew) return k;
-    const float segments = row.vocabulary() * (1.0F / kSegment);
+    if (k >= capacity_) return 0;
     // A group misses all of the first k by a Poisson chance. The margin is 3.5 deviations.
+    const float segments = row.vocabulary() * (1.0F / kSegment);
     const float groups = fminf(kGroups, segments);
-    const float miss = __expf(-__fdividef(k, k > kLargestKForWholeGroups ? segments : groups));
-    if (k >= capacity_ || (k > kLargestKForWholeGroups && miss < 0.1F)) return 0;
+    const float small_groups = has_quad_groups_ ? row.vocabulary() * 0.25F : segments;
+    const float miss = __expf(-__fdividef(k, k > kLargestKForWholeGroups ? small_groups : groups));
+    if (k > kLargestKForWholeGroups && miss < 0.1F) return 0;
     const float expected = groups * (1 - miss);
     return min(k, static_cast<int>(expected + 3.5F * sqrtf(expected * miss)) + 1);
   }
 
   // A cut, at or above `floor`, that so many groups pass, or a few more.
   __device__ Key Estimate(Key floor, int groups) {
-    const Key low = max(floor, CutAt(FromOrdered(range_.bottom)));
+    const Key low = has_quad_groups_ ? floor : max(floor, CutAt(FromOrdered(range_.bottom)));
     const Key cut = Select<false>(low, groups, /*slack=*/6, [&](auto count) {
       for (const Key key : groups_) count(key);
     });
@@ -223,10 +263,18 @@ class Selector {
     if (Team::size() == 1) return gathered_;
     if (Thread() < Team::size()) team.Send(Thread(), team.inbox() + Team::rank(), gathered_);
     const uint64_t* counts = team.Receive(Team::size());
-    const uint32_t count = Lane() < Team::size() ? counts[Lane()] : 0;
-    first_slot_ = WarpSum(Lane() < Team::rank() ? count : 0);
-    return WarpSum(count);
+    return SetGathered(gathered_, Lane() < Team::size() ? counts[Lane()] : 0);
   }
+
+  // Notes that this block gathered `own` keys, and block number Lane() `theirs`. Returns the sum.
+  __device__ int SetGathered(int own, uint32_t theirs) {
+    gathered_ = own;
+    first_slot_ = WarpSum(Lane() < Team::rank() ? theirs : 0);
+    return WarpSum(theirs);
+  }
+
+  // A counter in shared memory, at zero.
+  __device__ int& NewList() { return scratch.list_sizes[lists_++]; }
 
   __device__ int capacity() const { return capacity_; }
 
@@ -276,10 +324,9 @@ class Selector {
   RowType row;
   Team team;
   Key* const candidates;
+  SpanMessage* const spans;  // In block 0, after the survey.
 
  private:
-  __device__ int& NewList() { return scratch.list_sizes[lists_++]; }
-
   // A key that some token of the group reaches. It names the end of the segment with the group's
   // maximum, so that even among equal values, groups rank by position as tokens do.
   __device__ Key GroupKey(int group, int stride, int k) const {
@@ -292,6 +339,11 @@ class Selector {
       const int members = (last - group) * Team::size() / kGroups + 1;
       best = group + group % 32 * members / 32 * stride;
       value = row.maximum(best);
+      if (has_quad_groups_) {
+        float quad[1][4];
+        row.template LoadQuads<Stage::kOwn>({row.SegmentStart(best) + group % 8 * 4}, quad);
+        value = fmaxf(fmaxf(quad[0][0], quad[0][1]), fmaxf(quad[0][2], quad[0][3]));
+      }
     } else {
 #pragma unroll 1
       for (int first = group; first <= last; first += kAtOnce * stride) {
@@ -315,6 +367,8 @@ class Selector {
   int capacity_;
   int lists_ = 0;
   bool has_groups_;
+  bool has_quad_groups_;
+  int span_words_;
   Key groups_[kGroupsEach];
   Range range_;
   int gathered_;    // By this block.

@@ -26,6 +26,16 @@ __device__ inline uint64_t WarpSum(uint64_t value) {
   return part(0) + part(24) + part(48);
 }
 
+// The sum over each 2^`bits` neighbouring lanes, which are at most 8.
+__device__ inline uint32_t SumOverNeighbours(uint32_t value, int bits) {
+#pragma unroll
+  for (int step = 0; step < 3; ++step) {
+    const uint32_t theirs = __shfl_xor_sync(kAllLanes, value, 1 << step);
+    if (step < bits) value += theirs;
+  }
+  return value;
+}
+
 // The sum over the lanes before this one.
 template <typename T>
 __device__ T WarpPrefix(T value) {

@@ -68,16 +68,16 @@ WARPLINE_SHARED float Ban(float logit) { return logit < INFINITY ? -INFINITY : l
 WARPLINE_SHARED float Saturate(float value) { return fminf(fmaxf(value, -FLT_MAX), FLT_MAX); }
 
 WARPLINE_SHARED float EditLogit(float logit, const TokenEdit& edit, const RowParams& row) {
-  if (!std::isfinite(logit) || edit.bias == -INFINITY) return Ban(logit);
-  logit = Saturate(logit + edit.bias);
-  if (edit.repeated != 0) {
-    logit = Saturate(logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty);
-  }
-  if (edit.count > 0) {
-    logit = Saturate(logit - row.frequency_penalty * static_cast<float>(edit.count));
-    logit = Saturate(logit - row.presence_penalty);
-  }
-  return logit;
+  // A penalty that does not apply changes no bit, so a GPU needs no branch for it.
+  const float repetition = edit.repeated != 0 ? row.repetition_penalty : 1;
+  const float frequency = edit.count > 0 ? row.frequency_penalty : 0;
+  const float presence = edit.count > 0 ? row.presence_penalty : 0;
+  const float biased = Saturate(logit + edit.bias);
+  const float divided = (biased > 0 ? biased : 1) / repetition;
+  float edited = Saturate(biased > 0 ? divided : biased * repetition);
+  edited = Saturate(edited - frequency * static_cast<float>(edit.count));
+  edited = Saturate(edited - presence);
+  return std::isfinite(logit) & (edit.bias != -INFINITY) ? edited : Ban(logit);
 }
 
 // ---- Weights ----

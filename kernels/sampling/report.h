@@ -1,5 +1,5 @@
-// What a row reports beside its token, and the arithmetic of it, shared by both back ends. Sums
-// over a row are of integers, so their order changes no bit. docs/sampling.md defines the results.
+// What a row reports beside its token, and the arithmetic of it, shared by both back ends. The sums
+// here are of integers, so their order changes no bit. docs/sampling.md defines the results.
 #ifndef WARPLINE_KERNELS_SAMPLING_REPORT_H_
 #define WARPLINE_KERNELS_SAMPLING_REPORT_H_
 
@@ -99,25 +99,40 @@ WARPLINE_SHARED bool IsKept(const Weigher& weigher, Key cut, Key key) {
   return key >= cut && weigher.Weight(ValueOf(key)) > 0;
 }
 
-// The log-probability of a value, in the distribution that has these totals.
-WARPLINE_SHARED float Logprob(const Weigher& weigher, const Totals& totals, float value) {
-  const auto mass = static_cast<double>(totals.mass);
-  if (weigher.logits) {
-    // Adding zero turns -0 into 0: which of the two a maximum finds depends on its order.
-    const double below_max = (value - weigher.max) + 0.0F;
-    return static_cast<float>(below_max / weigher.divisor - Log(mass * 0x1p-40));
-  }
-  if (value == 0) return -INFINITY;
-  return static_cast<float>(Log(static_cast<double>(value) * weigher.boost * weigher.scale / mass));
-}
+// The distribution that has some totals.
+class Distribution {
+ public:
+  WARPLINE_SHARED Distribution(const Weigher& weigher, const Totals& totals)
+      : weigher_(weigher),
+        totals_(totals),
+        log_mass_(Log(static_cast<double>(totals.mass) * 0x1p-40)) {}
 
-// In nats. A token's surprise is ln(mass / 2^40) plus ln 2 times its depth.
-WARPLINE_SHARED float Entropy(const Weigher& weigher, const Totals& totals) {
-  if (totals.mass == weigher.Weight(weigher.max)) return 0;
-  const auto mass = static_cast<double>(totals.mass);
-  const double mean_depth = static_cast<double>(totals.depth) / mass;
-  return fmaxf(static_cast<float>(Log(mass * 0x1p-40) + M_LN2 * mean_depth), 0);
-}
+  WARPLINE_SHARED float Logprob(float value) const {
+    if (weigher_.logits) {
+      // Adding zero turns -0 into 0: which of the two a maximum finds depends on its order.
+      const double below_max = (value - weigher_.max) + 0.0F;
+      const double scaled = weigher_.divisor == 1 ? below_max : below_max / weigher_.divisor;
+      return static_cast<float>(scaled - log_mass_);
+    }
+    if (value == 0) return -INFINITY;
+    const double weight = static_cast<double>(value) * weigher_.boost * weigher_.scale;
+    return static_cast<float>(Log(weight / static_cast<double>(totals_.mass)));
+  }
+
+  // In nats. A token's surprise is ln(mass / 2^40) plus ln 2 times its depth.
+  WARPLINE_SHARED float Entropy() const {
+    // The two terms would not quite cancel for a certain token whose weight is under 2^40.
+    if (!weigher_.logits && totals_.mass == weigher_.Weight(weigher_.max)) return 0;
+    const double mean_depth =
+        static_cast<double>(totals_.depth) / static_cast<double>(totals_.mass);
+    return fmaxf(static_cast<float>(log_mass_ + M_LN2 * mean_depth), 0);
+  }
+
+ private:
+  Weigher weigher_;
+  Totals totals_;
+  double log_mass_;
+};
 
 }  // namespace warpline::kernels::sampling
 

@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "tests/kernels/sampling/fixture.h"
 #include "tests/kernels/sampling/random_rows.h"
@@ -171,6 +172,19 @@ TEST_P(SamplingReports, AgreeWithFloat64UnderTheLongestTail) {
   ExpectAgreement(batch);
 }
 
+// The worst cases for sums in f32: terms that all round the same way, and terms too small to count.
+TEST_P(SamplingReports, AgreeWithFloat64WhereRoundingLeansOneWay) {
+  for (const int32_t vocabulary : {1000, 20011}) {
+    Batch batch = {.kind = kLogits};
+    for (int step = 0; step < 100; ++step) {
+      std::vector<float> row(vocabulary, -0.2F * static_cast<float>(step));
+      row[0] = 0;
+      batch.Add(row, {.task = RowTask::kScore, .token = step % 2});
+    }
+    ExpectAgreement(batch);
+  }
+}
+
 TEST_P(SamplingReports, ScoringGivesTheBitsThatSamplingReported) {
   for (uint64_t seed = 0; seed < 12; ++seed) {
     Batch batch = RandomTasks(seed, seed < 4 ? 50257 : 3001, 24);
@@ -204,16 +218,36 @@ TEST_P(SamplingReports, ScoringGivesTheBitsThatSamplingReported) {
   }
 }
 
-TEST_P(SamplingReports, WithNoOptionsBothModesGiveTheSameBits) {
+// A caller that has lists or a mask for some rows may give the other rows ones without effect.
+TEST_P(SamplingReports, AMaskOrAnEditWithoutEffectChangesNoBit) {
   Random random(1);
-  for (const InputKind kind : {InputKind::kProbs, kLogits}) {
-    const std::vector<float> row = MakeRow(Pattern::kPeaked, kind, 20011, random);
-    EXPECT_EQ(SampleOne(kind, row, {.top_logprobs = 9}).bits_of(0),
-              SampleOne(kind, row, {.top_logprobs = 9, .mode = kProcessed}).bits_of(0));
+  const std::vector<float> row = MakeRow(Pattern::kFlat, kLogits, 20011, random);
+  std::vector<int32_t> all(row.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const LogprobsMode mode : {LogprobsMode::kRaw, kProcessed}) {
+    for (const int32_t top_logprobs : {0, 9}) {
+      const RowParams params = {.top_logprobs = top_logprobs, .temperature = 0.7, .mode = mode};
+      Batch batch = {.kind = kLogits};
+      batch.Add(row, params);
+      batch.Edit({{.token = 0}});
+      batch.Add(row, params);
+      batch.Allow(all);
+      const Outputs outputs = Sample(batch);
+      const Outputs plain = SampleOne(kLogits, row, params);
+      EXPECT_EQ(outputs.bits_of(0), plain.bits_of(0));
+      EXPECT_EQ(outputs.bits_of(1), plain.bits_of(0));
+    }
   }
 }
 
-TEST_P(SamplingReports, RawLogprobsKeepTheBitsOfTheFirstRelease) {
+TEST_P(SamplingReports, WithNoOptionsProbabilitiesHaveTheSameBitsInBothModes) {
+  Random random(1);
+  const std::vector<float> row = MakeRow(Pattern::kPeaked, InputKind::kProbs, 20011, random);
+  EXPECT_EQ(SampleOne(InputKind::kProbs, row, {.top_logprobs = 9}).bits_of(0),
+            SampleOne(InputKind::kProbs, row, {.top_logprobs = 9, .mode = kProcessed}).bits_of(0));
+}
+
+TEST_P(SamplingReports, RawLogprobsKeepTheirBits) {
   std::vector<float> row(50257);
   for (uint32_t i = 0; i < row.size(); ++i) row[i] = (i * i * 2654435761U >> 20) / 512.0F;
   const RowParams params = {.top_logprobs = 1, .task = RowTask::kScore, .token = 44293};

@@ -107,7 +107,8 @@ void ExpectPlansToMatch(const Batch& batch, const std::vector<sampling::Plan>& p
   const Outputs cpu = Sample(Backend::kCpu, batch);
   ExpectSameBits(batch, Sample(Backend::kCuda, batch), cpu);
   for (const sampling::Plan& plan : plans) {
-    SCOPED_TRACE(::testing::Message() << plan.blocks_per_row << " blocks, " << plan.candidates);
+    SCOPED_TRACE(::testing::Message() << plan.blocks_per_row << " blocks, " << plan.candidates
+                                      << " candidates, spread " << plan.spread);
     const Outputs gpu = SampleOnGpu(batch, [&](const SampleArgs& args, cudaStream_t stream) {
       return sampling::LaunchRows(args, plan, stream);
     });
@@ -115,11 +116,12 @@ void ExpectPlansToMatch(const Batch& batch, const std::vector<sampling::Plan>& p
   }
 }
 
-// A launch has one of four kernels, by whether any row is edited and whether any has reports.
+// A launch's kernel depends on whether any row is edited, and on the most that any row reports.
 void ExpectEveryKernelToMatch(const Batch& whole, const std::vector<sampling::Plan>& plans) {
+  enum Reports { kAny, kRaw, kNone };
   for (const bool edits : {true, false}) {
     if (edits && whole.kind == InputKind::kProbs) continue;
-    for (const bool reports : {true, false}) {
+    for (const Reports reports : {kAny, kRaw, kNone}) {
       SCOPED_TRACE(::testing::Message() << "edits " << edits << ", reports " << reports);
       Batch batch = whole;
       for (RowParams& params : batch.params) {
@@ -127,10 +129,14 @@ void ExpectEveryKernelToMatch(const Batch& whole, const std::vector<sampling::Pl
           params.edit_count = 0;
           params.first_mask_word = -1;
         }
-        if (!reports) {
-          params.task = RowTask::kDraw;
-          params.top_logprobs = params.list_size = -1;
-        }
+        if (reports == kAny) continue;
+        if (reports == kNone || params.task == RowTask::kTop) params.task = RowTask::kDraw;
+        params.mode = LogprobsMode::kRaw;
+        params.list_size = -1;
+        // The raw top n of an edited row would take a second launch.
+        const bool edited = params.edit_count > 0 || params.first_mask_word >= 0;
+        const int32_t most = reports == kNone ? -1 : edited ? 0 : kMaxTopLogprobs;
+        params.top_logprobs = std::min(params.top_logprobs, most);
       }
       ExpectPlansToMatch(batch, plans);
     }
@@ -154,6 +160,20 @@ TEST(SamplingScale, EveryPathMatchesTheCpu) {
   batch.Allow({1, 7, 900, 5002});
   batch.Add(std::vector<float>(5003, NAN), {});
   ExpectEveryKernelToMatch(batch, {{2, 512}, {4, 4096}});
+}
+
+TEST(SamplingScale, EveryPathOfALargeKMatchesTheCpu) {
+  WARPLINE_NEEDS_GPU();
+  Random random(6);
+  Batch batch = {.kind = InputKind::kLogits};
+  const auto add = [&](Pattern pattern, const RowParams& params) {
+    batch.Add(MakeRow(pattern, batch.kind, 16001, random), params);
+  };
+  add(Pattern::kFlat, {.top_k = 1100, .top_p = 0.2});  // Groups of a segment, and several rounds.
+  add(Pattern::kLowIdsFirst, {.top_k = 1500});         // Groups of four tokens, and uneven tiles.
+  add(Pattern::kFewLevels, {.top_k = 1100});           // Too many in the k-th's bin.
+  add(Pattern::kPeaked, {.top_k = 1100, .temperature = 0.1});  // Fewer than k have weight.
+  ExpectPlansToMatch(batch, {{1, 1200, true}, {2, 8192, true}});
 }
 
 TEST(SamplingScale, EveryPathOfReportsMatchesTheCpu) {
@@ -196,6 +216,29 @@ TEST(SamplingScale, EveryPlanMatchesTheCpu) {
                            {{1, sampling::kMaxCandidates}});
   ExpectEveryKernelToMatch(RandomBatch({InputKind::kLogits}, kMaxVocabulary, 20),
                            {{8, sampling::kMaxCandidates}});
+}
+
+TEST(SamplingScale, SpreadCandidatesMatchTheCpu) {
+  WARPLINE_NEEDS_GPU();
+  std::vector<sampling::Plan> plans;
+  for (int32_t blocks = sampling::PrepareKernels().value(); blocks > 0; blocks /= 2) {
+    plans.push_back({blocks, sampling::kMaxCandidates, /*spread=*/true});
+  }
+  Random random(7);
+  for (const auto& [shape, vocabulary] : {std::pair<Batch, int32_t>{{}, 50257},
+                                          {{InputKind::kLogits}, 128256},
+                                          {{InputKind::kLogits, DType::kBF16}, 151935},
+                                          {{InputKind::kProbs, DType::kF16}, 16387}}) {
+    Batch batch = RandomBatch(shape, vocabulary, 96);
+    for (RowParams& params : batch.params) {
+      const auto k = static_cast<int32_t>(1025 + random() % 7000);
+      params = {.seed = params.seed,
+                .top_k = k,
+                .top_p = params.top_p,
+                .temperature = params.temperature};
+    }
+    ExpectPlansToMatch(batch, plans);
+  }
 }
 
 TEST(SamplingScale, OffsetsPassTwoToThe31OnCuda) {
