@@ -18,7 +18,7 @@ from sampler_timing import Launch, Timer, Warpline, stream
 VOCABULARY, WIDTH = 128256, 4096
 BATCHES = (1, 8, 32, 64, 128, 256)
 SCORED_ROWS = 8192
-LAUNCH_ROWS = 256  # The logits of so many rows fit in a lane's scratch.
+LAUNCH_ROWS = 256  # The server's most: what a lane's scratch holds, down to a multiple of 128.
 SCALE, CAP = 0.9, 30.0
 
 Times = dict[str, float]
@@ -77,7 +77,7 @@ def time_head(head: Head, batch: int) -> Times:
         "capped": then(gemm, capped),
     }
     times = head.timer.microseconds(sides, launches)
-    capped.check(head.torch_mm(batch, 0) + head.bias, 51)
+    capped.check(head.torch_mm(batch, 0) + head.bias, slack=1)
     return times
 
 
@@ -126,7 +126,7 @@ def time_scoring(head: Head) -> Times:
     ours = raw.results[0, :, 2:4].view(torch.float32).T
     torch.testing.assert_close(ours, torch.stack(torch_score(LAUNCH_ROWS, 0)), atol=1e-3, rtol=0)
     whole: dict[str, Launch] = {
-        "The GEMM alone, in one launch": head.gemm(SCORED_ROWS),
+        "`torch.mm` alone, in one cuBLAS call": lambda i: head.torch_mm(SCORED_ROWS, i),
         "PyTorch, in one launch": lambda i: torch_score(SCORED_ROWS, i),
     }
     return {name: t / 1000 for name, t in (times | head.timer.microseconds(whole, 1)).items()}

@@ -87,8 +87,7 @@ def measure(
         **{name: launch_of(peer) for name, peer in routes.items()},
     }
     times = timer.microseconds(sides | timer.read_once(inputs), len(inputs))
-    edited = "first_mask_word" in options or "edit_count" in options
-    ours.check(inputs[0], 0 if edited else int(options.get("top_k", 0)))
+    ours.check(inputs[0])
     return times
 
 
@@ -131,17 +130,28 @@ def hard(timer: Timer) -> Iterator[dict[str, Any]]:
 
 def features(timer: Timer) -> Iterator[dict[str, Any]]:
     rows = 8 * normal(LLAMA)
+    penalties = {"edit_count": 500, "repetition": 1.1, "frequency": 0.1}
     jobs: dict[str, tuple[torch.Tensor, Options]] = {
-        "f32 logits": (rows, {}),
-        "bf16 logits": (rows.bfloat16(), {}),
-        "f32 logits, a mask": (rows, {"first_mask_word": 0}),
-        "f32 logits, penalties on 500 tokens": (rows, {"edit_count": 500, "repetition": 1.1}),
-        "f32 logits, the token's log-probability": (rows, {"top_logprobs": 0}),
-        "f32 logits, top 20 log-probabilities": (rows, {"top_logprobs": 20}),
+        "The plain draw": (rows, {}),
+        "From bf16": (rows.bfloat16(), {}),
+        "A mask": (rows, {"first_mask_word": 0}),
+        "Penalties on 500 tokens": (rows, penalties),
+        "The token's log-probability": (rows, {"top_logprobs": 0}),
+        "The top 20 log-probabilities": (rows, {"top_logprobs": 20}),
+        "Penalties and the token's log-probability": (rows, {**penalties, "top_logprobs": 0}),
+        "Penalties and the top 20": (rows, {**penalties, "top_logprobs": 20}),
     }
-    for (job, (values, options)), batch in itertools.product(jobs.items(), BATCHES):
-        times = measure(timer, batches_of(values, batch), True, {"top_k": 50, **options}, {})
-        yield {"job": job, "batch": batch, "us": times}
+    # The jobs take turns, so that a drift in the GPU's clock cannot favour one of them.
+    for batch in BATCHES:
+        inputs = {job: batches_of(values, batch) for job, (values, _) in jobs.items()}
+        ours = {
+            job: Warpline(timer, inputs[job], True, {"top_k": 50, **options})
+            for job, (_, options) in jobs.items()
+        }
+        times = timer.microseconds(dict(ours), len(batches_of(rows, batch)))
+        for job, side in ours.items():
+            side.check(inputs[job][0])
+            yield {"job": job, "batch": batch, "us": {"warpline": times[job]}}
 
 
 def head(timer: Timer) -> Iterator[dict[str, Any]]:
@@ -168,7 +178,7 @@ def head(timer: Timer) -> Iterator[dict[str, Any]]:
 
         sides = {"warpline": both, "gemm": gemm, **timer.read_once([weights] * launches)}
         times = timer.microseconds(sides, launches)
-        sample.check(logits[:batch], 50)
+        sample.check(logits[:batch])
         return times
 
     for batch in 1, 4, 8, 16, 32, 64:
@@ -178,19 +188,21 @@ def head(timer: Timer) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real", type=Path, help="logits from real_rows.py")
-    real = parser.parse_args().real
+    names = ["features", "peers", "head", "hard"]
+    parser.add_argument("--suites", nargs="+", choices=names, default=names, help="default: all")
+    flags = parser.parse_args()
     torch.manual_seed(0)
     timer = Timer()
     setting = {"card": torch.cuda.get_device_name(), "flashinfer": flashinfer.__version__}
     print(json.dumps({"suite": "setting", **setting}))
     suites = {
-        "peers": peers(timer, real),
+        "peers": peers(timer, flags.real),
         "head": head(timer),
         "features": features(timer),
         "hard": hard(timer),
     }
-    for suite, cases in suites.items():
-        for case in cases:
+    for suite in flags.suites:
+        for case in suites[suite]:
             print(json.dumps({"suite": suite, **case}), flush=True)
 
 

@@ -93,11 +93,22 @@ def print_speedups(cases: list[Case]) -> None:
 
 def print_features(cases: list[Case]) -> None:
     features = [case for case in cases if case.suite == "features"]
-    jobs = {case.job: series(features, case.job) for case in features}
-    batches = dict.fromkeys(str(case.batch) for case in features)
-    table(
-        ["µs, batch", *batches], (line(job, runs, lambda c: c.ours) for job, runs in jobs.items())
-    )
+    plain, *others = (series(features, job) for job in dict.fromkeys(c.job for c in features))
+    lines = [line(f"{plain[0].job}, µs", plain, lambda case: case.ours)]
+    for runs in others:
+        ratios = (f"{case.ours / base.ours:.2f}×" for case, base in zip(runs, plain, strict=True))
+        lines.append([runs[0].job, *ratios])
+    table(["Batch", *(str(case.batch) for case in plain)], lines)
+
+
+def print_large_k(cases: list[Case]) -> None:
+    groups: dict[str, list[Case]] = {}
+    for case in cases:
+        if case.job == "k = 5000" and case.rows != "flat":
+            groups.setdefault(f"{case.rows.capitalize()}, V = {case.vocabulary:,}", []).append(case)
+    batches = dict.fromkeys(str(case.batch) for runs in groups.values() for case in runs)
+    lines = ([name, *(f"{c.peer / c.ours:.2f}×" for c in runs)] for name, runs in groups.items())
+    table(["Speed-up at k = 5,000, batch", *batches], lines)
 
 
 def print_worst(cases: list[Case]) -> None:
@@ -157,9 +168,18 @@ def main() -> None:
     setting, *records = map(json.loads, flags.results.read_text().splitlines())
     cases = [Case(**record) for record in records]
     print(f"{setting['card']}, FlashInfer {setting['flashinfer']}\n")
-    for section in print_top_k, print_speedups, print_features, print_worst, print_head:
-        section(cases)
-    plot(cases, setting["card"], flags.plot)
+    sections = {
+        "peers": [print_top_k, print_speedups, print_large_k],
+        "features": [print_features],
+        "hard": [print_worst],
+        "head": [print_head],
+    }
+    suites = {case.suite for case in cases}
+    for suite, printers in sections.items():
+        for printer in printers if suite in suites else []:
+            printer(cases)
+    if "peers" in suites:
+        plot(cases, setting["card"], flags.plot)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,15 @@ def batches_of(rows: torch.Tensor, batch: int) -> list[torch.Tensor]:
     return [rows[first : first + batch] for first in range(0, len(rows), stride)[:64]]
 
 
+def random_edits(rows: int, count: int, vocabulary: int) -> torch.Tensor:
+    """Edits {token, bias, count, repeated} for rising tokens, each of which was output once."""
+    edits = torch.ones((rows, count, 4), dtype=torch.int32, device="cuda")
+    draws = torch.randint(vocabulary - count + 1, (rows, count), device="cuda")
+    edits[..., 0] = draws.sort().values + torch.arange(count, device="cuda")
+    edits[..., 1] = 0
+    return edits
+
+
 class Timer:
     def __init__(self) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())
@@ -91,21 +100,25 @@ class Warpline:
         head: Structure = sampler_lib.NO_HEAD,
     ) -> None:
         self.timer = timer
+        edited = "first_mask_word" in options or "edit_count" in options
+        self.k = 0 if edited else int(options.get("top_k", 0))  # Of the input's own order.
         rows, vocabulary = inputs[0].shape
         self.host_params = sampler_lib.row_params(len(inputs) * rows, options).reshape(-1, rows)
         listed = max(int(options.get("list_size", 0)), 0)
         self.host_params["first_listed"] = listed * np.arange(rows)
         self.lists = torch.empty((rows, listed, 2), dtype=torch.int32, device="cuda")
-        # As for tokens of the output so far: {token, bias, count, repeated}.
-        edited = torch.randperm(vocabulary)[: int(options.get("edit_count", 0))].sort().values
-        self.edits = (
-            torch.stack([edited, 0 * edited, *[torch.ones_like(edited)] * 2], 1).int().cuda()
-        )
+        # As in the server, every row has its own edits and mask.
+        owners = np.arange(self.host_params.size).reshape(-1, rows)
+        edit_count = int(options.get("edit_count", 0))
+        self.host_params["first_edit"] = edit_count * owners
+        self.edits = random_edits(owners.size, edit_count, vocabulary)
+        words = -(-vocabulary // 32) if "first_mask_word" in options else 0
+        self.host_params["first_mask_word"] = words * owners if words else -1
+        self.masks = torch.randint(1 << 32, (owners.size, words), device="cuda").int()
         self.params = torch.from_numpy(self.host_params.view("u1")).cuda()
         shape = len(inputs), rows, sampler_lib.RESULT_WORDS
         self.results = torch.full(shape, -1, dtype=torch.int32, device="cuda")
         self.top = torch.empty((rows, TOP_STRIDE, 2), device="cuda")
-        self.mask = torch.randint(1 << 31, (vocabulary // 32 + 1,), device="cuda").int()
         self.args = [
             sampler_lib.SampleArgs(
                 logits=logits,
@@ -117,7 +130,7 @@ class Warpline:
                 params=self.params[i].data_ptr(),
                 host_params=self.host_params[i].ctypes.data,
                 edits=self.edits.data_ptr(),
-                masks=self.mask.data_ptr(),
+                masks=self.masks.data_ptr(),
                 results=self.results[i].data_ptr(),
                 top=self.top.data_ptr(),
                 top_stride=TOP_STRIDE,
@@ -130,8 +143,9 @@ class Warpline:
     def __call__(self, i: int) -> None:
         self.timer.library.SampleOnGpu(self.timer.gpu, byref(self.args[i]), stream())
 
-    def check(self, first_input: torch.Tensor, k: int) -> None:
+    def check(self, first_input: torch.Tensor, slack: int = 0) -> None:
         """A time counts only if every row got a token, and the first launch's are in the top k."""
         assert (self.results[..., 0] >= 0).all(), "a row has no token"
         drawn = first_input.gather(1, self.results[0, :, :1].long())
-        assert k == 0 or ((first_input > drawn).sum(1) < k).all(), "a token is outside the top k"
+        ranks = (first_input > drawn).sum(1)
+        assert self.k == 0 or (ranks < self.k + slack).all(), "a token is outside the top k"
