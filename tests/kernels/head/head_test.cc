@@ -85,7 +85,8 @@ INSTANTIATE_TEST_SUITE_P(, HeadTest, ::testing::Bool(),
 // steps up. With this cap the exponent is the sum itself, so these are all the places where it
 // does.
 TEST_P(HeadTest, NeverFallsFromOneFloatToTheNext) {
-  for (float first = 0.125; first < 32; first *= 2) {
+  for (int exponent = -3; exponent < 5; ++exponent) {
+    const float first = std::ldexp(1.0F, exponent);
     const std::vector<float> logits = Logits(Between(first, 2 * first), 1, 2 * M_LOG2E);
     ASSERT_TRUE(std::ranges::is_sorted(logits)) << "from " << first;
   }

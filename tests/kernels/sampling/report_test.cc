@@ -290,7 +290,8 @@ TEST_P(SamplingReports, AKeptSetMaySkipARank) {
   batch.Add(row, {.list_size = kMaxListSize});
   const RowParams params = batch.params[0];
   int found = 0;
-  for (float min_p = 0.740818F; min_p > 0.7408F && found < 3; min_p = std::nextafter(min_p, 0.0F)) {
+  for (int step = 0; step < 302 && found < 3; ++step) {
+    const float min_p = 0.740818F - static_cast<float>(step) * 0x1p-24F;  // Each float in turn.
     batch.params = {params};
     batch.params[0].min_p = min_p;
     const std::vector<int32_t> kept = ReferenceRow(batch, 0).KeptSet();
