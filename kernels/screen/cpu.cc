@@ -59,6 +59,8 @@ class Launch {
           RoundHiddenRow(args_.head, format_.columns(args_.head.screen), args_.hidden_row(index),
                          bits_, team, [&](int column, int16_t code) { codes[column] = code; });
       if (!row.factors.usable() || !ScreenServes(params)) return false;
+      // For a row of zeros its products would be subnormal, which some processors are slow at.
+      row.factors.doubt_per_step = std::max<float>(row.factors.doubt_per_step, kTiny);
 
       const RowOptions options(args_, params);
       row.best.resize(format_.segments());
