@@ -69,9 +69,13 @@ class PlannedGemm final : public CudaGemm {
 
   absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) override {
     if (args.m == 0 || args.n == 0) return absl::OkStatus();
-    const GemmPlan plan = HasPlan(args) ? plans_->Find(args) : GemmPlan();
+    const GemmPlan plan = workspace != nullptr && HasPlan(args) ? plans_->Find(args) : GemmPlan();
     if (plan.has_value() && Launch(plan, args, workspace, stream).ok()) return absl::OkStatus();
     return Launch({}, args, workspace, stream);
+  }
+
+  bool WantsWorkspace(const GemmArgs& args) override {
+    return args.k != AlignedStride(args.k) || (HasPlan(args) && plans_->Find(args).has_value());
   }
 
   absl::StatusOr<GemmEngine> Plan(const GemmArgs& args) override {

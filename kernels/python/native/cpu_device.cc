@@ -15,8 +15,6 @@ kernels::ThreadPool* pool = nullptr;
 
 class CpuDevice final : public Device {
  public:
-  int64_t workspace_bytes() const override { return 0; }
-
   absl::Status TakeOptions(const HostOptions& options, RowsCall& call) override {
     options_.emplace(options.get(), call.shape());
     return absl::OkStatus();
@@ -53,7 +51,7 @@ class CpuDevice final : public Device {
   absl::Status Sample(const kernels::SampleArgs& args) override {
     return Run(kernels::SampleOnCpu, args);
   }
-  absl::Status Gemm(const kernels::GemmArgs& args, void* /*workspace*/) override {
+  absl::Status Gemm(const kernels::GemmArgs& args) override {
     return Run(kernels::GemmOnCpu, args);
   }
   absl::Status Logits(const kernels::LogitsArgs& args) override {
@@ -67,7 +65,7 @@ class CpuDevice final : public Device {
   absl::Status BuildScreen(const kernels::BuildScreenArgs& args) override {
     return Run(kernels::BuildScreenOnCpu, args);
   }
-  absl::Status Screen(const kernels::ScreenArgs& args, void* /*workspace*/) override {
+  absl::Status Screen(const kernels::ScreenArgs& args) override {
     return Run(kernels::ScreenOnCpu, args);
   }
 

@@ -54,8 +54,6 @@ class CudaDevice final : public Device {
   explicit CudaDevice(const Place& place)
       : place_(place), stream_(static_cast<cudaStream_t>(place.stream)) {}
 
-  int64_t workspace_bytes() const override { return kernels::CudaGemm::kWorkspaceBytes; }
-
   absl::Status TakeOptions(const HostOptions& options, RowsCall& call) override {
     WARPLINE_ASSIGN_OR_RETURN(sampler_, SamplerOn(place_.ordinal));
     // The device makes the edits and masks, so the host need not sort their lists.
@@ -103,9 +101,9 @@ class CudaDevice final : public Device {
     return sampler_->Run(SomeRows(args, before, args.rows - before - after), stream_);
   }
 
-  absl::Status Gemm(const kernels::GemmArgs& args, void* workspace) override {
+  absl::Status Gemm(const kernels::GemmArgs& args) override {
     WARPLINE_ASSIGN_OR_RETURN(const auto gemm, GemmOn(place_.ordinal));
-    return gemm->Run(args, workspace, stream_);
+    return gemm->Run(args, gemm->WantsWorkspace(args) ? Workspace() : nullptr, stream_);
   }
 
   absl::Status Logits(const kernels::LogitsArgs& args) override {
@@ -122,12 +120,17 @@ class CudaDevice final : public Device {
     return screen->Build(args, stream_);
   }
 
-  absl::Status Screen(const kernels::ScreenArgs& args, void* workspace) override {
+  absl::Status Screen(const kernels::ScreenArgs& args) override {
     WARPLINE_ASSIGN_OR_RETURN(const auto screen, ScreenOn(place_.ordinal));
-    return screen->Run(args, workspace, stream_);
+    return screen->Run(args, Workspace(), stream_);
   }
 
  private:
+  std::byte* Workspace() {
+    if (workspace_ == nullptr) workspace_ = place_.allocate(kernels::CudaGemm::kWorkspaceBytes);
+    return workspace_;
+  }
+
   absl::Status UploadOptions(RowsCall& call) {
     std::vector<std::byte> bytes;
     std::vector<std::pair<Array*, int64_t>> offsets;
@@ -162,6 +165,7 @@ class CudaDevice final : public Device {
 
   const Place& place_;
   cudaStream_t stream_;
+  std::byte* workspace_ = nullptr;
   std::shared_ptr<kernels::CudaSampler> sampler_;
   std::optional<kernels::RowOptions> options_;
   std::vector<kernels::RowParams> params_;

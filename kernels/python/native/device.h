@@ -27,9 +27,6 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  // Of the workspace that Gemm and Screen take.
-  virtual int64_t workspace_bytes() const = 0;
-
   // Comes before Prepare. It may point the options of `call` at copies that the device can read.
   virtual absl::Status TakeOptions(const HostOptions& options, RowsCall& call) = 0;
   // Writes the launch's parameters, edits and masks, and starts its rows' statuses.
@@ -41,13 +38,13 @@ class Device {
 
   // Unlike the kernel's own, this reads nothing before the first row or after the last.
   virtual absl::Status Sample(const kernels::SampleArgs& args) = 0;
-  virtual absl::Status Gemm(const kernels::GemmArgs& args, void* workspace) = 0;
+  virtual absl::Status Gemm(const kernels::GemmArgs& args) = 0;
   virtual absl::Status Logits(const kernels::LogitsArgs& args) = 0;
 
   virtual bool ScreenPays(const kernels::ScreenedHead& head,
                           std::span<const kernels::RowParams> rows) const = 0;
   virtual absl::Status BuildScreen(const kernels::BuildScreenArgs& args) = 0;
-  virtual absl::Status Screen(const kernels::ScreenArgs& args, void* workspace) = 0;
+  virtual absl::Status Screen(const kernels::ScreenArgs& args) = 0;
 };
 
 struct Place {

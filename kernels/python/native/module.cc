@@ -82,19 +82,21 @@ class Arguments {
             .on_host = tensor.device.device_type != kDLCUDA};
   }
 
-  // Weights and their screen.
+  // Weights, and their screen if any argument follows.
   kernels::ScreenedHead NextWeights() {
     const DLTensor& weights = *Next<DLTensor*>();
-    void* const screen = NextData<void>();
+    void* const screen = done() ? nullptr : NextData<void>();
     return {DTypeOf(weights.dtype), DataOf(weights), weights.shape[0], weights.shape[1],
             screen == nullptr ? nullptr : AlignedUp<void>(screen)};
   }
 
-  // A head comes last, if there is one.
+  // A head comes last, if there is one. It may stop after its weights.
   std::optional<Head> NextHead() {
-    if (next_ == args_.size()) return std::nullopt;
+    if (done()) return std::nullopt;
+    const kernels::ScreenedHead weights = NextWeights();
+    if (done()) return Head{weights};
     // Braces evaluate in order.
-    return Head{NextWeights(), {NextData<float>(), Next<float>(), Next<float>()}, Next<bool>()};
+    return Head{weights, {NextData<float>(), Next<float>(), Next<float>()}, Next<bool>()};
   }
 
   // Runs `body(device, allocate)`, and raises its error.
@@ -122,6 +124,8 @@ class Arguments {
     int64_t integer;
     float real;
   };
+
+  bool done() const { return next_ == args_.size(); }
 
   ffi::AnyView NextValue() {
     TVM_FFI_ICHECK_LT(next_, args_.size());

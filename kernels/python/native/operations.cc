@@ -50,7 +50,7 @@ kernels::GemmArgs Sums(const Array& a, int64_t first, int64_t count, const Head&
 // A call's scratch, which is one allocation.
 class Scratch {
  public:
-  Scratch(const RowsCall& call, const Device& device, Allocate allocate) {
+  Scratch(const RowsCall& call, Allocate allocate) {
     const kernels::RowsShape shape = call.shape();
     const ListOptions& lists = call.lists;
     const int64_t listed =
@@ -77,21 +77,19 @@ class Scratch {
     const auto bytes_of = [&](auto* array, int64_t each) {
       return RoundUp(rows * each * sizeof(*array), 256);
     };
-    int64_t bytes = call.head ? device.workspace_bytes() : 0;
+    int64_t bytes = 0;
     for_each_array([&](auto* array, int64_t each) { bytes += bytes_of(array, each); });
     std::byte* next = allocate(bytes);
     for_each_array([&]<typename T>(T*& array, int64_t each) {
       array = reinterpret_cast<T*>(next);
       next += bytes_of(array, each);
     });
-    workspace = next;
   }
 
   int64_t rows = 0;  // That it has room for.
   Launch launch;
   kernels::ScreenReport* reports = nullptr;
   float* sums = nullptr;
-  std::byte* workspace = nullptr;
 };
 
 // Makes the rows of `args` from the launch's hidden states.
@@ -108,8 +106,7 @@ absl::Status RunHead(const RowsCall& call, const Scratch& scratch, Device& devic
   const bool screens = head.weights.screen != nullptr &&
                        (head.always_screen ? kernels::screen::LikelyToScreen(head.weights, rows)
                                            : device.ScreenPays(head.weights, rows));
-  return screens ? device.Screen({head.weights, sums.a, args, scratch.reports}, scratch.workspace)
-                 : device.Gemm(sums, scratch.workspace);
+  return screens ? device.Screen({head.weights, sums.a, args, scratch.reports}) : device.Gemm(sums);
 }
 
 absl::Status RunLaunch(const RowsCall& call, const Scratch& scratch, Device& device) {
@@ -141,7 +138,7 @@ absl::Status RunRows(RowsCall& call, Device& device, Allocate allocate) {
   WARPLINE_RETURN_IF_ERROR(kernels::CheckOptions(options.get(), call.shape()).status());
   if (call.input.rows == 0) return absl::OkStatus();
   WARPLINE_RETURN_IF_ERROR(device.TakeOptions(options, call));
-  Scratch scratch(call, device, allocate);
+  Scratch scratch(call, allocate);
   for (Launch& launch = scratch.launch; launch.first < call.input.rows;
        launch.first += scratch.rows) {
     launch.rows = std::min(scratch.rows, call.input.rows - launch.first);
@@ -157,8 +154,7 @@ absl::Status RunGemm(const GemmCall& call, Device& device, Allocate allocate) {
   const int64_t result_bytes = columns * ElementBytes(call.result);
   const int64_t sums_bytes = plain ? 0 : SumsStride(call.b) * sizeof(float);
   const int64_t step = RowsPerLaunch(call.a.rows, std::max(result_bytes, sums_bytes));
-  std::byte* const workspace = allocate(device.workspace_bytes() + step * sums_bytes);
-  auto* const sums = reinterpret_cast<float*>(workspace + device.workspace_bytes());
+  auto* const sums = plain ? nullptr : reinterpret_cast<float*>(allocate(step * sums_bytes));
   for (int64_t first = 0; first < call.a.rows; first += step) {
     kernels::GemmArgs args = Sums(call.a, first, std::min(step, call.a.rows - first), call.b, sums);
     std::byte* const c = static_cast<std::byte*>(call.c) + first * result_bytes;
@@ -167,7 +163,7 @@ absl::Status RunGemm(const GemmCall& call, Device& device, Allocate allocate) {
       args.c = c;
       args.c_stride = columns;
     }
-    WARPLINE_RETURN_IF_ERROR(device.Gemm(args, workspace));
+    WARPLINE_RETURN_IF_ERROR(device.Gemm(args));
     if (plain) continue;
     WARPLINE_RETURN_IF_ERROR(device.Logits({.head = call.b.transform,
                                             .sums = sums,

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from warpline_kernels import _launch, _options
 from warpline_kernels._compile import traced
-from warpline_kernels._head import FLOATS, MAX_DIMENSION, Head, parts_of
+from warpline_kernels._head import FLOATS, MAX_DIMENSION, Head, check_weights, parts_of
 from warpline_kernels._options import FLOAT_OPTIONS, Shape
 from warpline_kernels._results import KeptSets, SampleResult, ScoreResult, TopResult
 
@@ -192,18 +192,21 @@ def gemm(a: Tensor, b: Head | Tensor, *, result_dtype: torch.dtype | None = None
         b: [N, K] of float16 or bfloat16, or a Head, which gives its logits.
         result_dtype: float32, or the type of `b`, which is the default.
     """
-    parts = parts_of("b", b)
-    weight = parts[0]
-    _check_rows("a", a)
+    if isinstance(b, Head):
+        weight, _screen, *rest = b.parts()
+    else:
+        check_weights("b", b)
+        weight, rest = b, []
     _check_product("a", a, "b", weight)
-    _refuse_gradients("gemm", a, weight, parts[2])
-    is_f32 = result_dtype == torch.float32
-    if not is_f32 and result_dtype is not None and result_dtype != weight.dtype:
+    if a.requires_grad or weight.requires_grad or rest:
+        _refuse_gradients("gemm", a, weight, *rest)
+    is_f32 = result_dtype is torch.float32
+    if result_dtype is not None and not is_f32 and result_dtype is not weight.dtype:
         raise TypeError(f"result_dtype: got {result_dtype}; expected {weight.dtype} or float32")
-    c: Tensor = (
-        traced("gemm", a, is_f32, *parts) if is_compiling() else _launch.gemm(a, is_f32, *parts)
-    )[0]
-    return c
+    if is_compiling():
+        c: Tensor = traced("gemm", a, is_f32, weight, *rest)[0]
+        return c
+    return _launch.gemm(a, is_f32, weight, *rest)[0]
 
 
 def _check_rows(name: str, rows: Any) -> None:
@@ -216,12 +219,13 @@ def _check_rows(name: str, rows: Any) -> None:
 
 
 def _check_product(name: str, rows: Tensor, weight_name: str, weight: Tensor) -> None:
+    _check_rows(name, rows)
     if rows.shape[-1] != weight.shape[1]:
         raise ValueError(
             f"{name} is {list(rows.shape)} but {weight_name} is {list(weight.shape)}; "
             f"{weight_name} must be [N, {rows.shape[-1]}], since it is transposed in the product"
         )
-    if rows.dtype != weight.dtype and rows.dtype != torch.float32:
+    if rows.dtype is not weight.dtype and rows.dtype is not torch.float32:
         raise TypeError(
             f"{name} is {rows.dtype} but {weight_name} is {weight.dtype}; give {name} as "
             f"{weight.dtype} or float32"
@@ -254,7 +258,6 @@ def _input(probs: Any, logits: Any, hidden: Any, head: Any) -> tuple[Tensor, int
         parts, vocabulary = (), source.shape[-1]
     else:
         name, source, parts = "head", hidden, parts_of("head", head)
-        _check_rows("hidden", hidden)
         _check_product("hidden", hidden, name, parts[0])
         vocabulary = parts[0].shape[0]
     if not 0 < vocabulary <= MAX_DIMENSION:

@@ -120,9 +120,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    if is_dense(tensor):
-        return tensor
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def check_weights(name: str, weight: Any) -> None:

@@ -48,7 +48,9 @@ def _matrix(tensor: Tensor) -> Tensor:
 
 
 def _operand(tensor: Tensor, weight: Tensor) -> Tensor:
-    return dense(_matrix(tensor if tensor.dtype == weight.dtype else tensor.to(weight.dtype)))
+    if tensor.dtype is not weight.dtype:
+        tensor = tensor.to(weight.dtype)
+    return dense(tensor if tensor.ndim == 2 else _matrix(tensor))
 
 
 def rows(
@@ -82,7 +84,9 @@ def gemm_outputs(a: Tensor, is_f32: bool, weight: Tensor, *_: Any) -> list[Tenso
     return [torch.empty(*shape, weight.shape[0], dtype=dtype, device=a.device)]
 
 
-def gemm(a: Tensor, is_f32: bool, weight: Tensor, _screen: Any, *rest: Any) -> list[Tensor]:
+def gemm(a: Tensor, is_f32: bool, weight: Tensor, *rest: Any) -> list[Tensor]:
+    """`rest` is a head's parts after its screen, or nothing for a bare matrix."""
     outputs = gemm_outputs(a, is_f32, weight)
-    _native.call("gemm", _operand(a, weight), outputs[0], *native_head(weight, None, *rest))
+    b = native_head(weight, None, *rest) if rest else (dense(weight),)
+    _native.call("gemm", _operand(a, weight), outputs[0], *b)
     return outputs
