@@ -61,6 +61,15 @@ def test_greedy_text_and_logits_equal_transformers(device, family):
     torch.testing.assert_close(logits, theirs.logits[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.long
+def test_a_real_models_greedy_text_equals_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    assert head_of(model).screened
+    settings = {"max_new_tokens": 40, "min_new_tokens": 40, "repetition_penalty": 1.2}
+    assert_same_bits(generate(model, True, **settings), generate(model, False, **settings))
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -114,6 +114,11 @@ def test_leading_dimensions_and_forms(device):
     assert wk.sample(logits=logits[0, 0], allowed_ids=[]).status == wk.Status.NO_MASS
 
 
+def test_score_warns_of_options_that_change_nothing():
+    with pytest.warns(UserWarning, match='logprobs_mode="processed"'):
+        wk.score([0], logits=torch.ones(1, 4), temperature=0.5)
+
+
 def test_empty_shapes(device):
     weight = torch.ones(5, 8, device=device).half()
     assert wk.sample(hidden=weight[:0], head=weight, logprobs=2).top_tokens.shape == (0, 2)

@@ -6,6 +6,7 @@ import warpline
 import warpline_kernels as wk
 from cases import assert_same_bits, moved, random_options, random_seeds
 
+pytestmark = pytest.mark.filterwarnings("ignore:score .* raw log-probabilities")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 

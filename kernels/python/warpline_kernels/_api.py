@@ -1,5 +1,6 @@
 """The public calls. They check types and shapes; the native module checks values."""
 
+import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, TypeAlias
 
@@ -139,7 +140,15 @@ def score(
     """
     source, kind, parts = _input(probs, logits, hidden, head)
     floats = (top_p, min_p, temperature, repetition_penalty, frequency_penalty, presence_penalty)
+    lists = (allowed_tokens, allowed_bitmask, allowed_ids, logit_bias, prompt_tokens, output_tokens)
     _refuse_gradients("score", source, logit_bias, *floats, *parts)
+    has_options = any(option is not None for option in (top_k, *floats, *lists))
+    if has_options and logprobs_mode is None and not is_compiling():
+        warnings.warn(
+            "score gives raw log-probabilities, which sampling options do not change. Pass "
+            'logprobs_mode="processed" to make them count, or "raw" to silence this',
+            stacklevel=2,
+        )
     leading = source.shape[:-1]
     if isinstance(tokens, Tensor) and tokens.ndim > 1 and tokens.numel() != leading.numel():
         raise ValueError(f"tokens: got shape {list(tokens.shape)}; expected {list(leading)}")
@@ -149,7 +158,7 @@ def score(
         _options.integers("top_k", top_k, source, leading),
         floats,
         (None, None, None, _options.integers("tokens", tokens, source, leading)),
-        (allowed_tokens, allowed_bitmask, allowed_ids, logit_bias, prompt_tokens, output_tokens),
+        lists,
         parts,
     )
     return ScoreResult(out[2], out[3], out[0], out[5], out[6], _kept_sets(out))
