@@ -112,7 +112,7 @@ struct RowsCall {
 
   kernels::RowTask task = kernels::RowTask::kDraw;
   kernels::InputKind kind = kernels::InputKind::kLogits;
-  Array input;  // Each row is dense. Hidden states are wholly dense, and 16-byte aligned.
+  Array input;  // Each row is dense. Hidden states are as `a` in GemmCall.
   std::optional<Head> head;
   uint64_t first_row = 0;
   kernels::LogprobsMode mode = kernels::LogprobsMode::kRaw;
@@ -123,7 +123,7 @@ struct RowsCall {
   RowOutputs outputs;
 };
 
-// `c` gets the logits of `a`. Both are dense and 16-byte aligned.
+// `c` gets the logits of `a`. Both are dense, and on a GPU 16-byte aligned.
 struct GemmCall {
   Array a;
   Head b;

@@ -116,7 +116,8 @@ def native_head(
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return not tensor.data_ptr() % 16 and bool(tensor.is_contiguous())
+    """Only a GPU needs alignment. Weights mapped from a .safetensors file often have none."""
+    return bool(tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu))
 
 
 def dense(tensor: Tensor) -> Tensor:
