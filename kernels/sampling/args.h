@@ -83,7 +83,7 @@ struct TokenLogprob {
   float logprob;
 };
 
-// Pointers are to the memory of the device that runs the launch, except `host_params`.
+// Pointers are to the device's memory, except `host_params`, whose numeric options may be guesses.
 struct SampleArgs {
   InputKind kind = InputKind::kProbs;
   DType dtype = DType::kF32;  // kF32, kF16 or kBF16.
@@ -94,7 +94,7 @@ struct SampleArgs {
   int32_t vocabulary = 0;  // 1 to kMaxVocabulary.
   int64_t row_stride = 0;  // In elements.
   const RowParams* params = nullptr;
-  const RowParams* host_params = nullptr;  // The same values, for choosing kernels.
+  const RowParams* host_params = nullptr;  // A copy of `params`, for choosing kernels.
   const TokenEdit* edits = nullptr;
   const uint32_t* masks = nullptr;  // 32 tokens a word, low bit first; a set bit allows.
   RowResult* results = nullptr;
