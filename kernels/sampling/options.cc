@@ -203,6 +203,43 @@ std::vector<std::vector<TokenEdit>> ToEdits(const std::vector<List>& lists, Make
   return all;
 }
 
+// Calls `take(values, set)` for each option that is a number for all rows or for each.
+template <typename Take>
+void ForEachNumber(const Options& options, const RowsShape& shape, Take take) {
+  take(options.row_seeds, [](RowParams& row, uint64_t seed) { row.seed = seed; });
+  take(options.step, [](RowParams& row, uint64_t step) { row.step = step; });
+  take(options.top_k,
+       [&](RowParams& row, int64_t k) { row.top_k = TopKParam(k, shape.vocabulary); });
+  for (const FloatOption& option : kFloatOptions) {
+    take(options.*option.values, [&](RowParams& row, float value) { option.Set(row, value); });
+  }
+  if (options.task != RowTask::kScore) return;
+  take(options.tokens,
+       [](RowParams& row, int64_t token) { row.token = std::max<int64_t>(token, 0); });
+}
+
+// What the rows share is worked out once: a large batch would keep a GPU waiting otherwise.
+std::vector<RowParams> MakeParams(const Options& options, const RowsShape& shape) {
+  RowParams common = {
+      .seed = options.seed.value_or(0),
+      .top_logprobs = options.logprobs.value_or(-1),
+      .task = options.task,
+      .mode = options.logprobs_mode,
+      .list_size = options.task == RowTask::kTop ? options.n : options.kept.value_or(-1)};
+  ForEachNumber(options, shape, [&](auto values, auto set) {
+    if (values.size() == 1) set(common, values[0]);
+  });
+  std::vector<RowParams> params(shape.rows, common);
+  ForEachNumber(options, shape, [&](auto values, auto set) {
+    if (values.size() <= 1) return;
+    for (int64_t row = 0; row < shape.rows; ++row) set(params[row], values[row]);
+  });
+  if (options.row_seeds.empty()) {
+    for (int64_t row = 0; row < shape.rows; ++row) params[row].row_key = options.first_row + row;
+  }
+  return params;
+}
+
 }  // namespace
 
 absl::StatusOr<int64_t> CheckOptions(const Options& options, const RowsShape& shape) {
@@ -227,27 +264,7 @@ absl::StatusOr<int64_t> CheckOptions(const Options& options, const RowsShape& sh
 }
 
 RowOptions::RowOptions(const Options& options, const RowsShape& shape)
-    : mask_words_(shape.mask_words()), params_(shape.rows) {
-  const bool own_seeds = !options.row_seeds.empty();
-  for (int64_t row = 0; row < shape.rows; ++row) {
-    RowParams& params = params_[row];
-    params.seed = own_seeds ? options.row_seeds[row] : options.seed.value_or(0);
-    params.row_key = own_seeds ? 0 : options.first_row + row;
-    if (!options.step.empty()) params.step = ForRow(options.step, row);
-    if (!options.top_k.empty()) {
-      params.top_k = TopKParam(ForRow(options.top_k, row), shape.vocabulary);
-    }
-    params.task = options.task;
-    if (options.task == RowTask::kScore) params.token = std::max<int64_t>(options.tokens[row], 0);
-    params.top_logprobs = options.logprobs.value_or(-1);
-    params.mode = options.logprobs_mode;
-    params.list_size = options.task == RowTask::kTop ? options.n : options.kept.value_or(-1);
-    for (const FloatOption& option : kFloatOptions) {
-      const absl::Span<const float> values = options.*option.values;
-      if (!values.empty()) option.Set(params, ForRow(values, row));
-    }
-  }
-
+    : mask_words_(shape.mask_words()), params_(MakeParams(options, shape)) {
   sources_.push_back(ToEdits(options.logit_bias, [](const Options::Bias& list, size_t i) {
     return TokenEdit{.token = list.tokens[i], .bias = list.values[i]};
   }));
