@@ -59,7 +59,7 @@ def test_products_at_the_edge(device, at_end, m, n, k):
     tensors = [torch.randint(-4, 5, shape).half() for shape in [(m, k), (n, k)]] + [torch.randn(n)]
 
     def results(a, weight, bias):
-        head = wk.Head(weight, bias=bias, screen=True)
+        head = wk.Head(weight, bias=bias, screen=True, copy=False)
         return wk.gemm(a, weight), wk.gemm(a, head), wk.top(a, head, 2)
 
     assert_same_bits(results(*(fenced(one, device, at_end) for one in tensors)), results(*tensors))
@@ -88,7 +88,7 @@ def test_views_of_operands(device):
     a, b = torch.randn(5, 72, device=device).half(), torch.randn(130, 72, device=device).half()
     for a_view, b_view in zip(views_of(a), views_of(b), strict=True):
         assert_same_bits(wk.gemm(a_view, b_view), wk.gemm(a, b))
-        assert_same_bits(wk.top(a_view, wk.Head(b_view, screen=True)), wk.top(a, b))
+        assert_same_bits(wk.top(a_view, wk.Head(b_view, screen=True, copy=False)), wk.top(a, b))
 
 
 def test_a_large_misaligned_batch_equals_the_cpu(cuda):

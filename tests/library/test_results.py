@@ -128,10 +128,31 @@ def test_empty_shapes(device):
     assert_same_bits(wk.gemm(weight[:, :0], weight[:, :0]), torch.zeros(5, 5).half())
 
 
-def test_a_screen_follows_its_weights(device):
+@pytest.mark.parametrize("screen", [True, False])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_head_is_one_version_of_the_weights_until_it_is_updated(device, screen, mode):
+    weight, bias = torch.randn(8192, 64, device=device).half(), torch.randn(8192, device=device)
+    hidden = torch.randn(2, 64, device=device).half()
+    with mode():
+        head = wk.Head(weight, bias=bias, screen=screen)
+    before = wk.top(hidden, head)
+    weight.data[7] = hidden[0]  # As a fused optimiser would, unseen by PyTorch.
+    bias.data[9] = 1000
+    assert_same_bits(wk.top(hidden, head), before)
+    for cause, values in {"shape": (weight[1:], bias), "bias": (weight,)}.items():
+        with pytest.raises(ValueError, match=cause):
+            head.update(*values)
+    assert_same_bits(wk.top(hidden, head), before)
+    head.update(weight, bias)
+    after = wk.top(hidden, head)
+    assert after.ids[0, :2].tolist() == [9, 7]
+    assert_same_bits(after, wk.top(hidden, wk.Head(weight, bias=bias, screen=False)))
+
+
+def test_the_screen_of_shared_weights_follows_them(device):
     weight = torch.randn(8192, 64, device=device).half()
     hidden = torch.randn(2, 64, device=device).half()
-    head = wk.Head(weight, screen=True)
+    head = wk.Head(weight, screen=True, copy=False)
     weight.normal_()
     assert_same_bits(wk.top(hidden, head), wk.top(hidden, weight))
     weight.data[7] = hidden[0]

@@ -78,7 +78,7 @@ def generate(
 
 
 def head_of(model: Any, screen: bool | None = None) -> Head:
-    """The model's head, if the table of model families says what that is."""
+    """The model's head, if the table of families says what that is. The weights are not copied."""
     table = json.loads(Path(__file__).with_name("_model_families.json").read_text())
     model_type = model.config.model_type
     family = table["usual"] | table["families"].get(model_type, {})
@@ -98,9 +98,8 @@ def head_of(model: Any, screen: bool | None = None) -> Head:
         return None if family[field] is None else getattr(settings, *family[field])
 
     scale = setting("multiply_by") if family["divide_by"] is None else 1 / setting("divide_by")
-    return Head(
-        layer.weight, bias=layer.bias, scale=scale, soft_cap=setting("soft_cap"), screen=screen
-    )
+    steps = {"bias": layer.bias, "scale": scale, "soft_cap": setting("soft_cap")}
+    return Head(layer.weight, **steps, screen=screen, copy=False)
 
 
 def _check_mode(config: Any) -> None:

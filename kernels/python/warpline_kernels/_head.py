@@ -19,14 +19,14 @@ _screened: "weakref.WeakValueDictionary[int, Head]" = weakref.WeakValueDictionar
 class Head:
     """[V, K] weights that make the logit `soft_cap * tanh(scale * (sum + bias) / soft_cap)`.
 
-    Each step is left out when it is None. The head uses `weight` and `bias` themselves, not copies.
-    Its screen is made from the weights, and is made again when PyTorch has counted a change to
-    them, as by `copy_`. Call `refresh` after a change that it may not count: through `.data`, by a
-    fused optimiser, or to a tensor made in inference mode; and before replaying a CUDA graph.
+    Each step is left out when it is None. Like resident weights on a server, a head is one version
+    of the weights: it has its own copy of them, which only `update` changes.
 
     Args:
         screen: Whether to keep an 8-bit copy of the weights, which changes speed and never a
             result. None keeps and uses one where it should be quicker. True does wherever it can.
+        copy: False uses `weight` and `bias` themselves. You must then call `refresh` after any
+            change to them that PyTorch may not count, or the screen gives wrong tokens.
     """
 
     def __init__(
@@ -37,10 +37,13 @@ class Head:
         scale: float | None = None,
         soft_cap: float | None = None,
         screen: bool | None = None,
+        copy: bool = True,
     ) -> None:
         check_weights("weight", weight)
         if bias is not None:
             _check_bias(bias, weight)
+        if copy and not torch.compiler.is_compiling():
+            weight, bias = _own_copy(weight), None if bias is None else _own_copy(bias)
         self.weight = weight
         self.bias = bias
         self._layout = self._current_layout()
@@ -62,8 +65,24 @@ class Head:
         """Whether the head has a screen."""
         return self._screen is not None
 
+    def update(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Copies in new values, in place and on the current stream, so captured graphs see them."""
+        if weight.shape != self.weight.shape:
+            raise ValueError(
+                f"weight: shape is {list(weight.shape)}; this head's is {list(self.weight.shape)}"
+            )
+        if (bias is None) != (self.bias is None):
+            raise ValueError("bias: give it if the head has one, and only then")
+        if bias is not None:
+            _check_bias(bias, self.weight)
+        with torch.no_grad():
+            self.weight.copy_(weight)
+            if self.bias is not None and bias is not None:
+                self.bias.copy_(bias)
+        self.refresh()
+
     def refresh(self) -> None:
-        """Makes the screen again, in place, on the current stream."""
+        """For a head with `copy=False`: makes the screen again, in place, on the current stream."""
         if self._screen is None:
             return
         self._check_unmoved()
@@ -87,6 +106,13 @@ class Head:
         """The head as tensors and numbers, for `native_head`."""
         self._check_unmoved()
         return self.weight, self._screen, self.bias, self._scale, self._cap, self._always_screen
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """It keeps `requires_grad`, so that a call whose gradient would vanish is still refused."""
+    with torch.inference_mode(False):
+        copied = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return copied.requires_grad_(tensor.requires_grad)
 
 
 def parts_of(name: str, head: Head | Tensor) -> tuple[Any, ...]:
