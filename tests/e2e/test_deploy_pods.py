@@ -65,7 +65,7 @@ def test_the_container_serves_under_each_name_and_drains(network, sources):
     assert port["port"] == port_number(spec["containers"][0], port["targetPort"])
     for name in ("warpline", "warpline.warpline", "warpline.warpline.svc", SERVICE):
         code, output = call(network, sources, "list", f"--target=dns:///{name}:{port['port']}")
-        assert (code, output.split()[-1]) == (0, "head"), output
+        assert (code, output.split("\t")[3]) == (0, "head"), output
     code, output = call(network, sources, "list", without=("WARPLINE_TLS_CERT", "WARPLINE_TLS_KEY"))
     assert code == 1, output
     assert "peer did not return a certificate" in server.log()
