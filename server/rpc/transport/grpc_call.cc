@@ -15,6 +15,7 @@ namespace {
 // Long enough for a large message to show itself by filling its flow-control window.
 constexpr std::chrono::milliseconds kFirstLookAfter(10);
 constexpr std::chrono::milliseconds kLongestBetweenLooks(200);
+constexpr std::chrono::milliseconds kBetweenNotes(2);
 // A transfer shares its connection's count of bytes with other calls. While it waits, the count may
 // grow by this many times its own size.
 constexpr int64_t kTransfersAtOnce = 64;
@@ -90,13 +91,16 @@ void GrpcCall::RecheckIfOlder(Clock::time_point cutoff, Recheck recheck) {
 
 void GrpcCall::Post(std::function<void()> task) {
   const std::shared_ptr<Call> alive = shared_from_this();
-  if (!Enqueue(std::move(task)) || !RunNextTask()) return;
+  if (!Enqueue({std::move(task)})) return;
+  do {
+    if (!RunNextTask()) return;
+  } while (NextIsBrief());
   // This thread may be a lane, and what came in meanwhile may be a large message to parse.
   hand_over_.Set(&around_.queue, gpr_inf_past(GPR_CLOCK_MONOTONIC),
                  new Completion([this, alive](bool /*ok*/) { RunAllTasks(); }));
 }
 
-bool GrpcCall::Enqueue(std::function<void()> task) {
+bool GrpcCall::Enqueue(Task task) {
   const Lock lock(mutex_);
   tasks_.push_back(std::move(task));
   return !std::exchange(running_tasks_, true);
@@ -104,7 +108,7 @@ bool GrpcCall::Enqueue(std::function<void()> task) {
 
 bool GrpcCall::RunNextTask() {
   Lock lock(mutex_);
-  std::function<void()> task = std::move(tasks_.front());
+  std::function<void()> task = std::move(tasks_.front().run);
   tasks_.pop_front();
   lock.unlock();
   std::exchange(task, nullptr)();
@@ -113,6 +117,11 @@ bool GrpcCall::RunNextTask() {
   lock.lock();
   running_tasks_ = !tasks_.empty();
   return running_tasks_;
+}
+
+bool GrpcCall::NextIsBrief() {
+  const Lock lock(mutex_);
+  return tasks_.front().brief;
 }
 
 void GrpcCall::RunAllTasks() {
@@ -145,7 +154,8 @@ void GrpcCall::Finish(absl::Status status) {
 
 Completion* GrpcCall::Then(void (GrpcCall::*method)(bool)) {
   return new Completion([this, method, alive = shared_from_this()](bool ok) {
-    if (Enqueue([this, method, ok] { (this->*method)(ok); })) RunAllTasks();
+    const bool brief = method == &GrpcCall::OnWritten;
+    if (Enqueue({[this, method, ok] { (this->*method)(ok); }, brief})) RunAllTasks();
   });
 }
 
@@ -215,7 +225,11 @@ void GrpcCall::WriteIfWanted() {
 void GrpcCall::OnRead(bool ok) {
   reading_since_.reset();
   last_active_ = Clock::now();
-  traffic_->NoteMessage();
+  // A busy stream is spared a system call for each message.
+  if (!handler_->streams_input() || last_active_ - last_noted_ > kBetweenNotes) {
+    traffic_->NoteMessage();
+    last_noted_ = last_active_;
+  }
   around_.spare_pollers.NoteMessage(this, /*alone=*/held_bytes_ == 0);
   const absl::Cord message = ToCord(incoming_);
   incoming_.Clear();

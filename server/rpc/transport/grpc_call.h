@@ -65,13 +65,19 @@ class GrpcCall : public Call {
   void Finish(absl::Status status) override;
 
  private:
+  struct Task {
+    std::function<void()> run;
+    bool brief = false;  // So short that running it costs a lane less than waking a poller.
+  };
+
   // A tag that posts `method`.
   Completion* Then(void (GrpcCall::*method)(bool));
 
   // Returns whether the caller is now the one to run the tasks.
-  bool Enqueue(std::function<void()> task);
+  bool Enqueue(Task task);
   // Returns whether more are waiting. If so, the caller is still the one to run them.
   bool RunNextTask();
+  bool NextIsBrief();
   // For pollers.
   void RunAllTasks();
 
@@ -98,7 +104,7 @@ class GrpcCall : public Call {
   grpc::Alarm gate_timer_;
 
   Mutex mutex_;
-  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   bool running_tasks_ ABSL_GUARDED_BY(mutex_) = false;
 
   // The rest belongs to the running task.
@@ -113,6 +119,7 @@ class GrpcCall : public Call {
   std::chrono::milliseconds gate_patience_{0};
   std::optional<Clock::time_point> reading_since_;  // Or since the read last made progress.
   ProgressMeter read_progress_;
+  Clock::time_point last_noted_;  // When `traffic_` was last told of a message.
   bool input_over_ = false;
 
   std::deque<std::pair<absl::Cord, Hold>> outbox_;
