@@ -79,8 +79,8 @@ TEST(TensorFile, AFiniteValueThatDoesNotFitIsLocated) {
 }
 
 TEST(TensorFile, RoundingToZerosIsFoundInTheMatrixOrInARow) {
-  const auto open = [](std::vector<double> values) {
-    return Open(NpyBytes(NpyDict("<f8", "(3, 2)"), Bytes<double>(std::move(values))));
+  const auto open = [](const std::vector<double>& values) {
+    return Open(NpyBytes(NpyDict("<f8", "(3, 2)"), Bytes<double>(values)));
   };
   EXPECT_TRUE(open({0, -0.0, 0, 0, 0, 0})->CheckSurvivesRounding(DType::kF16).ok());
   const auto tiny = open({0, 0, 0, -1e-9, 0, 0});
