@@ -4,7 +4,6 @@
 #define WARPLINE_CLIENT_CALLS_ROW_FIELDS_H_
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -131,7 +130,7 @@ void WriteDistribution(const auto& args, RowRange rows, auto& message) {
 void MakeRoomForDistribution(const auto& args, int64_t rows, bool logprobs, auto& result) {
   if (logprobs) {
     result.logprobs.resize(rows);
-    result.entropy.resize(rows, NAN);
+    result.entropy.resize(rows);
   }
   if (args.logprobs.value_or(0) > 0) result.top_logprobs.resize(rows);
   if (args.kept) result.kept.resize(rows);
@@ -146,7 +145,7 @@ bool ReadEach(const auto& entries, RowRange rows, auto& into, const auto& conver
   return true;
 }
 
-bool ReadDistribution(const auto& args, const auto& response, RowRange rows, auto& result) {
+bool ReadDistribution(const auto& response, RowRange rows, auto& result) {
   const auto copy = [](const auto& field) { return std::vector(field.begin(), field.end()); };
   const auto top = [&](const v1::TopLogprobs& list) {
     return TopLogprobs{copy(list.tokens()), copy(list.logprobs())};
@@ -154,10 +153,8 @@ bool ReadDistribution(const auto& args, const auto& response, RowRange rows, aut
   const auto kept = [&](const v1::KeptSet& set) {
     return KeptSet{set.count(), copy(set.tokens()), copy(set.logprobs())};
   };
-  // A 0.1.0 server sends no entropy. It also ignores the mode, so only raw results may lack it.
   return ReadEach(response.logprobs(), rows, result.logprobs, std::identity()) &&
-         (ReadEach(response.entropy(), rows, result.entropy, std::identity()) ||
-          args.logprobs_mode != LogprobsMode::kProcessed) &&
+         ReadEach(response.entropy(), rows, result.entropy, std::identity()) &&
          ReadEach(response.top_logprobs(), rows, result.top_logprobs, top) &&
          ReadEach(response.kept(), rows, result.kept, kept);
 }

@@ -33,7 +33,7 @@ struct SampleOperation {
 
   bool Read(const v1::SampleResponse& response, RowRange rows, Result& result) const {
     return ReadEach(response.tokens(), rows, result.tokens, std::identity()) &&
-           ReadDistribution(args, response, rows, result);
+           ReadDistribution(response, rows, result);
   }
 
   const Args& args;

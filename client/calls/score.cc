@@ -25,7 +25,7 @@ struct ScoreOperation {
   }
 
   bool Read(const v1::ScoreResponse& response, RowRange rows, Result& result) const {
-    return ReadDistribution(args, response, rows, result);
+    return ReadDistribution(response, rows, result);
   }
 
   const Args& args;
