@@ -20,7 +20,14 @@ enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr -lineinfo")
+# An entry such as 80@90 builds the code of an older GPU (compute_80) for a newer one (sm_90), so
+# that it can be tested there.
 foreach(arch IN LISTS WARPLINE_CUDA_ARCHITECTURES)
-  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_${arch},code=sm_${arch}")
+  string(REGEX REPLACE "@.*" "" written_for ${arch})
+  string(REGEX REPLACE ".*@" "" runs_on ${arch})
+  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_${written_for},code=sm_${runs_on}")
 endforeach()
-string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90,code=compute_90")
+# The driver compiles this PTX for any later GPU that has no native code.
+if(90 IN_LIST WARPLINE_CUDA_ARCHITECTURES)
+  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90,code=compute_90")
+endif()

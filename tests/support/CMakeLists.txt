@@ -6,3 +6,11 @@ if(WARPLINE_SANITIZE STREQUAL "thread")
 endif()
 # Always compiled, so that the linters see it.
 add_library(grpc_tsan OBJECT grpc_tsan.cc)
+
+if(WARPLINE_CUDA)
+  add_library(smaller_gpu MODULE smaller_gpu.cc)
+  target_link_libraries(smaller_gpu PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
+  # It calls the runtime only through dlsym, but Python loads the runtime too late for that.
+  target_link_options(smaller_gpu PRIVATE LINKER:--no-as-needed)
+  set_target_properties(smaller_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+endif()
