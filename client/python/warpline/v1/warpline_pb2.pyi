@@ -70,20 +70,22 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., retryable: bool = ...) -> None: ...
 
 class GemmRequest(_message.Message):
-    __slots__ = ["a", "b", "first_row", "refuse_overflow", "result_dtype", "weights"]
+    __slots__ = ["a", "b", "first_row", "into", "refuse_overflow", "result_dtype", "weights"]
     A_FIELD_NUMBER: _ClassVar[int]
     B_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    INTO_FIELD_NUMBER: _ClassVar[int]
     REFUSE_OVERFLOW_FIELD_NUMBER: _ClassVar[int]
     RESULT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     a: Tensor
     b: Tensor
     first_row: int
+    into: SharedBytes
     refuse_overflow: bool
     result_dtype: DType
     weights: str
-    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., b: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., result_dtype: _Optional[_Union[DType, str]] = ..., first_row: _Optional[int] = ..., refuse_overflow: bool = ...) -> None: ...
+    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., b: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[str] = ..., result_dtype: _Optional[_Union[DType, str]] = ..., first_row: _Optional[int] = ..., refuse_overflow: bool = ..., into: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class GemmResponse(_message.Message):
     __slots__ = ["c", "first_row", "timing", "weights"]
@@ -159,8 +161,27 @@ class PutTensorResponse(_message.Message):
     tensor: TensorInfo
     def __init__(self, tensor: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
+class RegionRequest(_message.Message):
+    __slots__ = ["add", "key", "remove"]
+    ADD_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    add: int
+    key: str
+    remove: int
+    def __init__(self, key: _Optional[str] = ..., add: _Optional[int] = ..., remove: _Optional[int] = ...) -> None: ...
+
+class RegionResponse(_message.Message):
+    __slots__ = ["error", "replica"]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    error: Error
+    replica: str
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., replica: _Optional[str] = ...) -> None: ...
+
 class RunRequest(_message.Message):
-    __slots__ = ["cancel", "create_temporary", "drop_temporary", "gemm", "hold_weights", "priority", "put", "release_weights", "sample", "score", "tag", "timeout_us", "top", "write_temporary"]
+    __slots__ = ["bundle", "cancel", "create_temporary", "drop_temporary", "gemm", "hold_weights", "priority", "put", "release_weights", "sample", "score", "tag", "timeout_us", "top", "write_temporary"]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREATE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     DROP_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +196,7 @@ class RunRequest(_message.Message):
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     WRITE_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    bundle: _containers.RepeatedCompositeFieldContainer[RunRequest]
     cancel: Cancel
     create_temporary: TensorHeader
     drop_temporary: str
@@ -189,10 +211,11 @@ class RunRequest(_message.Message):
     timeout_us: int
     top: TopRequest
     write_temporary: WriteTemporary
-    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., priority: _Optional[_Union[Priority, str]] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., hold_weights: _Optional[str] = ..., release_weights: _Optional[str] = ..., score: _Optional[_Union[ScoreRequest, _Mapping]] = ..., top: _Optional[_Union[TopRequest, _Mapping]] = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., timeout_us: _Optional[int] = ..., priority: _Optional[_Union[Priority, str]] = ..., sample: _Optional[_Union[SampleRequest, _Mapping]] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorRequest, _Mapping]] = ..., create_temporary: _Optional[_Union[TensorHeader, _Mapping]] = ..., write_temporary: _Optional[_Union[WriteTemporary, _Mapping]] = ..., drop_temporary: _Optional[str] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., hold_weights: _Optional[str] = ..., release_weights: _Optional[str] = ..., score: _Optional[_Union[ScoreRequest, _Mapping]] = ..., top: _Optional[_Union[TopRequest, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[RunRequest, _Mapping]]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ["done", "error", "gemm", "put", "sample", "score", "tag", "top"]
+    __slots__ = ["bundle", "done", "error", "gemm", "put", "sample", "score", "tag", "top"]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +224,7 @@ class RunResponse(_message.Message):
     SCORE_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
+    bundle: _containers.RepeatedCompositeFieldContainer[RunResponse]
     done: bool
     error: Error
     gemm: GemmResponse
@@ -209,7 +233,7 @@ class RunResponse(_message.Message):
     score: ScoreResponse
     tag: int
     top: TopResponse
-    def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., score: _Optional[_Union[ScoreResponse, _Mapping]] = ..., top: _Optional[_Union[TopResponse, _Mapping]] = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., done: bool = ..., sample: _Optional[_Union[SampleResponse, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., put: _Optional[_Union[PutTensorResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., score: _Optional[_Union[ScoreResponse, _Mapping]] = ..., top: _Optional[_Union[TopResponse, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[RunResponse, _Mapping]]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ["allowed_ids", "allowed_tokens", "first_row", "frequency_penalty", "hidden", "kept", "logit_bias", "logits", "logprobs", "logprobs_mode", "min_p", "output_tokens", "presence_penalty", "probs", "prompt_tokens", "repetition_penalty", "row_seeds", "seed", "skip_bad_rows", "step", "temperature", "top_k", "top_p", "weights"]
@@ -352,30 +376,44 @@ class ScoreResponse(_message.Message):
     def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., entropy: _Optional[_Iterable[float]] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., kept: _Optional[_Iterable[_Union[KeptSet, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class ServerLimits(_message.Message):
-    __slots__ = ["max_columns", "max_message_bytes", "max_request_bytes", "max_rows", "max_weights_bytes", "stream_window_bytes"]
+    __slots__ = ["max_columns", "max_message_bytes", "max_request_bytes", "max_rows", "max_shared_bytes", "max_weights_bytes", "stream_window_bytes"]
     MAX_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_WEIGHTS_BYTES_FIELD_NUMBER: _ClassVar[int]
     STREAM_WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_columns: int
     max_message_bytes: int
     max_request_bytes: int
     max_rows: int
+    max_shared_bytes: int
     max_weights_bytes: int
     stream_window_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_columns: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_weights_bytes: _Optional[int] = ..., stream_window_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_columns: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_weights_bytes: _Optional[int] = ..., stream_window_bytes: _Optional[int] = ..., max_shared_bytes: _Optional[int] = ...) -> None: ...
+
+class SharedBytes(_message.Message):
+    __slots__ = ["length", "offset", "region"]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    offset: int
+    region: int
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["data", "dtype", "shape"]
+    __slots__ = ["data", "dtype", "shape", "shared"]
     DATA_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    shared: SharedBytes
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., shared: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ["bias", "dtype", "name", "scale", "shape", "soft_cap", "store_as"]
@@ -486,14 +524,16 @@ class TopResponse(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[TopList, _Mapping]]] = ..., bad_rows: _Optional[_Iterable[_Union[BadRow, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class WriteTemporary(_message.Message):
-    __slots__ = ["data", "id", "offset"]
+    __slots__ = ["data", "id", "offset", "shared"]
     DATA_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     id: str
     offset: int
-    def __init__(self, id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    shared: SharedBytes
+    def __init__(self, id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., shared: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
