@@ -37,13 +37,6 @@ __device__ inline void CopyBytesOnce(uint32_t to, const void* from, uint32_t byt
       : "memory");
 }
 
-// Starts copying 16 bytes, or writing 16 zeros if `wanted` is false.
-__device__ inline void CopyPiece(uint32_t to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
-}
-
 __device__ inline void CopyWord(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
