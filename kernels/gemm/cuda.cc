@@ -62,20 +62,25 @@ class PlannedGemm final : public CudaGemm {
         WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(device));
         WARPLINE_RETURN_IF_ERROR(CreateTrials());
       }
-      return planner.Choose(shape, suggest, *trials_);
+      WARPLINE_ASSIGN_OR_RETURN(GemmPlan plan, planner.Choose(shape, suggest, *trials_));
+      // A guest allocates a workspace for each call that needs one.
+      if (plan) plan->needs_workspace = cublas_->NeedsWorkspace(shape, plan->algorithm);
+      return plan;
     };
     plans_.emplace(kMaxExactPlans, std::move(make_plan), PlanCache::Rows::kExact);
   }
 
   absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) override {
     if (args.m == 0 || args.n == 0) return absl::OkStatus();
-    const GemmPlan plan = workspace != nullptr && HasPlan(args) ? plans_->Find(args) : GemmPlan();
-    if (plan.has_value() && Launch(plan, args, workspace, stream).ok()) return absl::OkStatus();
+    const GemmPlan plan = FindPlan(args);
+    const bool can_run = plan.has_value() && (workspace != nullptr || !plan->needs_workspace);
+    if (can_run && Launch(plan, args, workspace, stream).ok()) return absl::OkStatus();
     return Launch({}, args, workspace, stream);
   }
 
   bool WantsWorkspace(const GemmArgs& args) override {
-    return args.k != AlignedStride(args.k) || (HasPlan(args) && plans_->Find(args).has_value());
+    const GemmPlan plan = FindPlan(args);
+    return plan.has_value() ? plan->needs_workspace : args.k != AlignedStride(args.k);
   }
 
   absl::StatusOr<GemmEngine> Plan(const GemmArgs& args) override {
@@ -100,6 +105,10 @@ class PlannedGemm final : public CudaGemm {
   bool HasPlan(const GemmArgs& args) const {
     return plans_.has_value() && args.m > 0 && WorthPlanning(args) &&
            (!guest_ || WellAligned(args));
+  }
+
+  GemmPlan FindPlan(const GemmArgs& args) {
+    return HasPlan(args) ? plans_->Find(args) : GemmPlan();
   }
 
   absl::Status Launch(const GemmPlan& plan, const GemmArgs& args, void* workspace,

@@ -36,7 +36,7 @@ class CudaGemm {
   // memory that only `stream` uses.
   virtual absl::Status Run(const GemmArgs& args, void* workspace, cudaStream_t stream) = 0;
 
-  // If not, Run may be given null for its workspace, and then uses our own kernel.
+  // If not, Run may be given null for its workspace.
   virtual bool WantsWorkspace(const GemmArgs& args) = 0;
 
   // Waits until the shape of `args` is planned, and says what runs it. An error gives the reason

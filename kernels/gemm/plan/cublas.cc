@@ -92,6 +92,14 @@ std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args) cons
   return algorithms;
 }
 
+bool CublasGemm::NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm) const {
+  Description d(args);
+  cublasLtMatmulHeuristicResult_t result{};
+  return cublasLtMatmulAlgoCheck(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &algorithm,
+                                 &result) != CUBLAS_STATUS_SUCCESS ||
+         result.workspaceSize > 0;
+}
+
 absl::Status CublasGemm::Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
                              cudaStream_t stream) const {
   constexpr float kAlpha = 1;
@@ -101,7 +109,7 @@ absl::Status CublasGemm::Run(const GemmArgs& args, const CublasPlan& plan, void*
   Description d(padded);
   return CublasStatus(cublasLtMatmul(handle_.get(), &d.product, &kAlpha, args.b, &d.b, args.a, &d.a,
                                      &kBeta, args.c, &d.c, args.c, &d.c, &plan.algorithm, workspace,
-                                     CudaGemm::kWorkspaceBytes, stream),
+                                     workspace == nullptr ? 0 : CudaGemm::kWorkspaceBytes, stream),
                       "cublasLtMatmul");
 }
 

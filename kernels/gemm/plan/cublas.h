@@ -25,6 +25,8 @@ class CublasGemm {
   // The algorithms that cuBLASLt suggests for the shape, less those known not to sum K in order.
   std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& args) const;
 
+  bool NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm) const;
+
   // As CudaGemm::Run, for shapes with no empty dimension and room for the plan's padding.
   absl::Status Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
                    cudaStream_t stream) const;

@@ -17,6 +17,7 @@ namespace warpline::kernels {
 struct CublasPlan {
   cublasLtMatmulAlgo_t algorithm;
   int64_t padded_rows = 0;  // A smaller M is run as this many rows.
+  bool needs_workspace = true;
 };
 
 // How to run a shape. None means our own kernel.
