@@ -102,6 +102,9 @@ def test_the_largest_vocabulary_and_long_lists_equal_the_cpu(cuda):
     logits = torch.randn(2, 2**20)
     options = {"seed": 1, "step": 0, "frequency_penalty": 0.3, "logprobs_mode": "processed"}
     options["output_tokens"] = torch.randint(2**20, (2, 30000))
+    # The GPU sorts the ids in windows of 327,680.
+    options["logit_bias"] = dict.fromkeys([0, 327679, 327680, 655360, 2**20 - 1], 9.0)
+    options |= {"prompt_tokens": [327680, 983039], "repetition_penalty": 1.2, "kept": 8}
     expected = wk.sample(logits=logits, **options)
     assert_same_bits(wk.sample(logits=logits.to(cuda), **options), expected)
 

@@ -56,6 +56,7 @@ class CudaDevice final : public Device {
 
   absl::Status TakeOptions(const HostOptions& options, RowsCall& call) override {
     WARPLINE_ASSIGN_OR_RETURN(sampler_, SamplerOn(place_.ordinal));
+    WARPLINE_ASSIGN_OR_RETURN(row_kernels_, RowKernelsOn(place_.ordinal));
     // The device makes the edits and masks, so the host need not sort their lists.
     kernels::SamplingOptions numbers = options.get();
     numbers.allowed_ids.clear();
@@ -79,13 +80,13 @@ class CudaDevice final : public Device {
       launch.SetOffsets(i, params_[i]);
       params_[i].edit_count = launch.edit_places;
     }
-    return LaunchPrepare(call, options_->params(0), launch, stream_);
+    return row_kernels_->Prepare(call, options_->params(0), launch, stream_);
   }
 
   std::span<const kernels::RowParams> host_params() const override { return params_; }
 
   absl::Status Finish(const RowsCall& call, const Launch& launch) override {
-    return LaunchFinish(call, launch, stream_);
+    return row_kernels_->Finish(call, launch, stream_);
   }
 
   absl::Status Sample(const SampleArgs& args) override {
@@ -145,7 +146,7 @@ class CudaDevice final : public Device {
       *option = {copy + offset, option->rows, option->columns, option->columns, 1,
                  option->dtype, false};
     }
-    return LaunchUpload(bytes, copy, stream_);
+    return row_kernels_->Upload(bytes, copy, stream_);
   }
 
   // Samples from a copy of the rows, in which each is padded to whole pieces.
@@ -167,6 +168,7 @@ class CudaDevice final : public Device {
   cudaStream_t stream_;
   std::byte* workspace_ = nullptr;
   std::shared_ptr<kernels::CudaSampler> sampler_;
+  std::shared_ptr<RowKernels> row_kernels_;
   std::optional<kernels::RowOptions> options_;
   std::vector<kernels::RowParams> params_;
   bool padded_rows_ = false;  // Whether the sampler's rows are a head's sums in our own scratch.

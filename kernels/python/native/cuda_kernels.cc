@@ -9,7 +9,6 @@
 #include "kernels/cuda/status.h"
 #include "kernels/cuda/support.h"
 #include "kernels/head/cuda.h"
-#include "kernels/python/native/cuda_rows.h"
 #include "kernels/python/native/device.h"
 
 namespace warpline::library {
@@ -63,11 +62,11 @@ std::atomic<bool> use_cublas = true;
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<kernels::CudaSampler>> SamplerOn(int ordinal) {
-  return PerDevice<kernels::CudaSampler>::Instance().Get(
-      ordinal, []() -> absl::StatusOr<std::unique_ptr<kernels::CudaSampler>> {
-        WARPLINE_RETURN_IF_ERROR(LoadRowKernels());
-        return kernels::CudaSampler::Create();
-      });
+  return PerDevice<kernels::CudaSampler>::Instance().Get(ordinal, kernels::CudaSampler::Create);
+}
+
+absl::StatusOr<std::shared_ptr<RowKernels>> RowKernelsOn(int ordinal) {
+  return PerDevice<RowKernels>::Instance().Get(ordinal, RowKernels::Create);
 }
 
 absl::StatusOr<std::shared_ptr<kernels::CudaGemm>> GemmOn(int ordinal) {

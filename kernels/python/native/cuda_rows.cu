@@ -19,19 +19,29 @@ using kernels::TokenEdit;
 constexpr int kThreads = 128;
 constexpr int kListThreads = 1024;
 
-// Every kernel here may start before the one ahead of it has ended, which hides most of the time
-// that a launch takes. So each calls this before it touches memory.
-__device__ void AwaitEarlierWork() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-template <typename... Args>
-absl::Status Queue(void (*kernel)(Args...), dim3 grid, int threads, size_t shared_bytes,
-                   cudaStream_t stream, const std::type_identity_t<Args>&... args) {
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {grid, dim3(threads), shared_bytes, stream, &early, 1};
-  WARPLINE_RETURN_IF_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, args...));
-  return absl::OkStatus();
+// From compute capability 9.0, every kernel here may start before the one ahead of it has ended,
+// which hides most of the time that a launch takes. So each calls this before it touches memory.
+__device__ void AwaitEarlierWork() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
+
+struct Queue {
+  template <typename... Args>
+  absl::Status operator()(void (*kernel)(Args...), dim3 grid, int threads,
+                          const std::type_identity_t<Args>&... args) const {
+    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const unsigned attributes = starts_early ? 1 : 0;
+    const cudaLaunchConfig_t config = {grid, dim3(threads), 0, stream, &early, attributes};
+    WARPLINE_RETURN_IF_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, args...));
+    return absl::OkStatus();
+  }
+
+  cudaStream_t stream;
+  bool starts_early;
+};
 
 // ---- Uploads ----
 
@@ -50,15 +60,15 @@ __global__ void Unpack(const __grid_constant__ Parcel<kCount> parcel, int count,
 }
 
 template <int kCount>
-absl::Status Upload(std::span<const std::byte> bytes, uint4* to, cudaStream_t stream) {
+absl::Status SendParcels(std::span<const std::byte> bytes, uint4* to, const Queue& queue) {
   Parcel<kCount> parcel = {};
   for (; !bytes.empty(); to += kCount) {
     const size_t size = std::min(bytes.size(), sizeof(parcel));
     std::memcpy(&parcel, bytes.data(), size);
     bytes = bytes.subspan(size);
     const int count = DivideUp(size, sizeof(uint4));
-    WARPLINE_RETURN_IF_ERROR(Queue(Unpack<kCount>, dim3(DivideUp(count, kThreads)), kThreads, 0,
-                                   stream, parcel, count, to));
+    WARPLINE_RETURN_IF_ERROR(
+        queue(Unpack<kCount>, dim3(DivideUp(count, kThreads)), kThreads, parcel, count, to));
   }
   return absl::OkStatus();
 }
@@ -165,30 +175,33 @@ __device__ void ForEachBias(const ListOptions& lists, const Launch& launch, int3
   }
 }
 
-__host__ __device__ constexpr int MarkWordsEach(int vocabulary) {
-  return DivideUp(vocabulary, 32 * kListThreads);
-}
+// The bitmap of a window takes 40 KiB, so it fits in any GPU's shared memory.
+constexpr int kMostWordsEach = 10;
+constexpr int kWindowTokens = 32 * kMostWordsEach * kListThreads;
 
-constexpr size_t MarkBytes(int vocabulary) {
-  return MarkWordsEach(vocabulary) * kListThreads * sizeof(uint32_t);
-}
-
-// A block takes a row. It marks the edited tokens in a bitmap, which sorts them: a token's place
-// among the edits is the number of marks before its own.
-__global__ __launch_bounds__(kListThreads) void WriteEdits(
-    const __grid_constant__ ListOptions lists, const Launch launch, int32_t* status) {
+// For a block that takes a row. Writes the edits of the window of tokens that begins at `start`,
+// after the `written` ones of earlier windows, and returns how many there now are. It marks the
+// edited tokens in a bitmap, which sorts them: a token's place is the number of marks before it.
+__device__ int WriteWindow(const ListOptions& lists, const Launch& launch, int32_t* status,
+                           int32_t start, int written) {
   using Scan = cub::BlockScan<int, kListThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  extern __shared__ uint32_t marks[];
+  __shared__ uint32_t marks[kMostWordsEach * kListThreads];
   __shared__ Scan::TempStorage scan;
   __shared__ int marks_before[kListThreads];  // Before each thread's own words.
-  const int each = MarkWordsEach(launch.vocabulary);
+  const int32_t tokens = min(kWindowTokens, launch.vocabulary - start);
+  const int each = DivideUp(tokens, 32 * kListThreads);
   const int own = threadIdx.x * each;
-  for (int word = own; word < own + each; ++word) marks[word] = word == 0 ? 1 : 0;
-  AwaitEarlierWork();
+  for (int word = own; word < own + each; ++word) marks[word] = start == 0 && word == 0 ? 1 : 0;
   __syncthreads();
 
-  const auto mark = [&](int32_t token) { atomicOr(marks + token / 32, 1U << token % 32); };
-  ForEachBias(lists, launch, status, [&](int32_t token, float) { mark(token); });
+  // Calls `visit(token - start, ...)` for the window's tokens alone.
+  const auto within = [&](auto visit) {
+    return [=](int32_t token, auto... value) {
+      if (token >= start && token - start < tokens) visit(token - start, value...);
+    };
+  };
+  const auto mark = within([&](int32_t at, auto...) { atomicOr(marks + at / 32, 1U << at % 32); });
+  ForEachBias(lists, launch, status, mark);
   ForEachId(lists.prompt_tokens, launch, status, mark);
   ForEachId(lists.output_tokens, launch, status, mark);
   __syncthreads();
@@ -196,36 +209,49 @@ __global__ __launch_bounds__(kListThreads) void WriteEdits(
   int count = 0;
   for (int word = own; word < own + each; ++word) count += __popc(marks[word]);
   int next = 0;
-  int total = 0;
-  Scan(scan).ExclusiveSum(count, next, total);
+  int marked = 0;
+  Scan(scan).ExclusiveSum(count, next, marked);
+  next += written;
   marks_before[threadIdx.x] = next;
+  // A place is past the end only if another stream changes the lists while they are read.
+  const int total = min(written + marked, launch.edit_places);
   TokenEdit* edits = launch.edits + blockIdx.x * launch.edit_places;
   for (int word = own; word < own + each; ++word) {
-    for (uint32_t bits = marks[word]; bits != 0; bits &= bits - 1) {
-      edits[next++] = {.token = 32 * word + __ffs(bits) - 1};
+    for (uint32_t bits = marks[word]; bits != 0 && next < total; bits &= bits - 1) {
+      edits[next++] = {.token = start + 32 * word + __ffs(bits) - 1};
     }
   }
-  if (threadIdx.x == 0) launch.params[blockIdx.x].edit_count = total;
   __syncthreads();
 
-  const auto edit_of = [&](int32_t token) -> TokenEdit& {
-    const int word = token / 32;
-    int place = marks_before[word / each] + __popc(marks[word] & ((1U << token % 32) - 1));
+  const auto edit_of = [&](int32_t at) -> TokenEdit& {
+    const int word = at / 32;
+    int place = marks_before[word / each] + __popc(marks[word] & ((1U << at % 32) - 1));
     for (int earlier = word / each * each; earlier < word; ++earlier) {
       place += __popc(marks[earlier]);
     }
-    // Past the end only if another stream has changed the lists since they were marked.
     return edits[min(place, total - 1)];
   };
   ForEachBias(lists, launch, status,
-              [&](int32_t token, float value) { edit_of(token).bias = value; });
+              within([&](int32_t at, float value) { edit_of(at).bias = value; }));
   ForEachId(lists.prompt_tokens, launch, status,
-            [&](int32_t token) { edit_of(token).repeated = 1; });
-  ForEachId(lists.output_tokens, launch, status, [&](int32_t token) {
-    TokenEdit& edit = edit_of(token);
-    edit.repeated = 1;
-    atomicAdd(&edit.count, 1);
-  });
+            within([&](int32_t at) { edit_of(at).repeated = 1; }));
+  ForEachId(lists.output_tokens, launch, status, within([&](int32_t at) {
+              TokenEdit& edit = edit_of(at);
+              edit.repeated = 1;
+              atomicAdd(&edit.count, 1);
+            }));
+  __syncthreads();
+  return total;
+}
+
+__global__ __launch_bounds__(kListThreads) void WriteEdits(
+    const __grid_constant__ ListOptions lists, const Launch launch, int32_t* status) {
+  AwaitEarlierWork();
+  int written = 0;
+  for (int32_t start = 0; start < launch.vocabulary; start += kWindowTokens) {
+    written = WriteWindow(lists, launch, status, start, written);
+  }
+  if (threadIdx.x == 0) launch.params[blockIdx.x].edit_count = written;
 }
 
 // ---- Results ----
@@ -243,49 +269,53 @@ __global__ void WriteOutputs(const Launch launch, const Array scored, const RowO
 
 }  // namespace
 
-absl::Status LoadRowKernels() {
-  WARPLINE_RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
-      WriteEdits, cudaFuncAttributeMaxDynamicSharedMemorySize, MarkBytes(kernels::kMaxVocabulary)));
-  const auto load = [](auto... kernel) {
-    absl::Status status;
-    cudaFuncAttributes attributes;
+absl::StatusOr<std::unique_ptr<RowKernels>> RowKernels::Create() {
+  absl::Status status;
+  cudaFuncAttributes attributes = {};
+  const auto load = [&](auto... kernel) {
     (status.Update(kernels::CudaStatus(cudaFuncGetAttributes(&attributes, kernel), "loading")),
      ...);
-    return status;
   };
-  return load(Unpack<kSmallParcel>, Unpack<kLargeParcel>, WriteParams, WriteMasks, WriteAllowed,
-              WriteOutputs);
+  load(Unpack<kSmallParcel>, Unpack<kLargeParcel>, WriteParams, WriteMasks, WriteAllowed,
+       WriteEdits, WriteOutputs);
+  WARPLINE_RETURN_IF_ERROR(status);
+  // The code decides, not the GPU: a new GPU can run code for an older one, which does not wait.
+  return std::make_unique<RowKernels>(/*starts_early=*/attributes.ptxVersion >= 90);
 }
 
-absl::Status LaunchUpload(std::span<const std::byte> bytes, void* to, cudaStream_t stream) {
+absl::Status RowKernels::Upload(std::span<const std::byte> bytes, void* to,
+                                cudaStream_t stream) const {
+  const Queue queue = {stream, starts_early_};
   return bytes.size() <= sizeof(Parcel<kSmallParcel>)
-             ? Upload<kSmallParcel>(bytes, static_cast<uint4*>(to), stream)
-             : Upload<kLargeParcel>(bytes, static_cast<uint4*>(to), stream);
+             ? SendParcels<kSmallParcel>(bytes, static_cast<uint4*>(to), queue)
+             : SendParcels<kLargeParcel>(bytes, static_cast<uint4*>(to), queue);
 }
 
-absl::Status LaunchPrepare(const RowsCall& call, const RowParams& common, const Launch& launch,
-                           cudaStream_t stream) {
+absl::Status RowKernels::Prepare(const RowsCall& call, const RowParams& common,
+                                 const Launch& launch, cudaStream_t stream) const {
+  const Queue queue = {stream, starts_early_};
   const ListOptions& lists = call.lists;
   int32_t* const status = call.outputs.status;
-  WARPLINE_RETURN_IF_ERROR(Queue(WriteParams, dim3(DivideUp(launch.rows, kThreads)), kThreads, 0,
-                                 stream, call.numbers, common, launch, status));
+  WARPLINE_RETURN_IF_ERROR(queue(WriteParams, dim3(DivideUp(launch.rows, kThreads)), kThreads,
+                                 call.numbers, common, launch, status));
   if (lists.mask.given()) {
     const dim3 grid(DivideUp(launch.mask_words, kThreads), launch.rows);
-    WARPLINE_RETURN_IF_ERROR(Queue(WriteMasks, grid, kThreads, 0, stream, lists.mask, launch));
+    WARPLINE_RETURN_IF_ERROR(queue(WriteMasks, grid, kThreads, lists.mask, launch));
   } else if (lists.allowed_ids.given()) {
-    WARPLINE_RETURN_IF_ERROR(Queue(WriteAllowed, dim3(launch.rows), kListThreads, 0, stream,
-                                   lists.allowed_ids, lists.allows_all, launch, status));
+    WARPLINE_RETURN_IF_ERROR(queue(WriteAllowed, dim3(launch.rows), kListThreads, lists.allowed_ids,
+                                   lists.allows_all, launch, status));
   }
   if (launch.edit_places == 0) return absl::OkStatus();
-  return Queue(WriteEdits, dim3(launch.rows), kListThreads, MarkBytes(launch.vocabulary), stream,
-               lists, launch, status);
+  return queue(WriteEdits, dim3(launch.rows), kListThreads, lists, launch, status);
 }
 
-absl::Status LaunchFinish(const RowsCall& call, const Launch& launch, cudaStream_t stream) {
+absl::Status RowKernels::Finish(const RowsCall& call, const Launch& launch,
+                                cudaStream_t stream) const {
+  const Queue queue = {stream, starts_early_};
   const RowOutputs& outputs = call.outputs;
   const int lanes = outputs.top.places + outputs.list.places > 0 ? kThreads : 1;
-  return Queue(WriteOutputs, dim3(DivideUp(launch.rows * lanes, kThreads)), kThreads, 0, stream,
-               launch, call.numbers.tokens, outputs, lanes);
+  return queue(WriteOutputs, dim3(DivideUp(launch.rows * lanes, kThreads)), kThreads, launch,
+               call.numbers.tokens, outputs, lanes);
 }
 
 }  // namespace warpline::library

@@ -6,30 +6,40 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/python/native/call.h"
 #include "kernels/python/native/launch.h"
 
 namespace warpline::library {
 
-// Loads the kernels on the current device.
-absl::Status LoadRowKernels();
+class RowKernels {
+ public:
+  // Loads the kernels on the current device.
+  static absl::StatusOr<std::unique_ptr<RowKernels>> Create();
 
-// Copies `bytes` as kernel arguments. Unlike a copy from host memory, that never waits, leaves the
-// source free at once, and can be captured. `to` has room up to the next multiple of 16 bytes.
-absl::Status LaunchUpload(std::span<const std::byte> bytes, void* to, cudaStream_t stream);
+  explicit RowKernels(bool starts_early) : starts_early_(starts_early) {}
 
-// Each row's parameters start as `common`, and take the options of `call`, which are all on the
-// device. An option out of range is left out, and its row's status becomes kBadOption.
-//
-// Every row gets a mask if the launch has masks, and at least one edit if it has edits, because the
-// host has chosen the sampler's kernels by that.
-absl::Status LaunchPrepare(const RowsCall& call, const kernels::RowParams& common,
-                           const Launch& launch, cudaStream_t stream);
+  // Copies `bytes` as kernel arguments. Unlike a copy from host memory, that never waits, leaves
+  // the source free at once, and can be captured. `to` has room up to the next multiple of 16
+  // bytes.
+  absl::Status Upload(std::span<const std::byte> bytes, void* to, cudaStream_t stream) const;
 
-absl::Status LaunchFinish(const RowsCall& call, const Launch& launch, cudaStream_t stream);
+  // Each row's parameters start as `common`, and take the options of `call`, which are all on the
+  // device. An option out of range is left out, and its row's status becomes kBadOption.
+  //
+  // Every row gets a mask if the launch has masks, and at least one edit if it has edits, because
+  // the host has chosen the sampler's kernels by that.
+  absl::Status Prepare(const RowsCall& call, const kernels::RowParams& common, const Launch& launch,
+                       cudaStream_t stream) const;
+
+  absl::Status Finish(const RowsCall& call, const Launch& launch, cudaStream_t stream) const;
+
+ private:
+  const bool starts_early_;  // Whether a kernel may start before the one ahead of it has ended.
+};
 
 }  // namespace warpline::library
 
