@@ -1,6 +1,6 @@
 """Times warpline_kernels beside its peers, called from Python, and prints Markdown tables.
 
-Usage: python tests/bench/library/library_gpu.py [sampling] [gemm] [step] [model]
+Usage: python tests/bench/library/library_gpu.py [sampling] [bf16] [f16] [step] [model]
 
 It needs a GPU, flashinfer-python and transformers. vLLM's invariant layer is timed if vllm imports.
 """
@@ -8,8 +8,10 @@ It needs a GPU, flashinfer-python and transformers. vLLM's invariant layer is ti
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 import warpline_kernels as wk
 from library_timing import Call, cold_copies, eager, graphed, host, print_heading, print_row
@@ -56,7 +58,7 @@ def time_sampling() -> None:
 
 
 def time_layer(m: int, weights: list[Any], functions: list[Any]) -> list[list[float]]:
-    a = torch.randn(m, weights[0].shape[1], device="cuda", dtype=torch.bfloat16)
+    a = torch.randn(m, weights[0].shape[1], device="cuda", dtype=weights[0].dtype)
 
     def contender(function: Any) -> Call:
         return lambda i: function(a, weights[i % len(weights)])
@@ -68,7 +70,7 @@ def time_layer(m: int, weights: list[Any], functions: list[Any]) -> list[list[fl
     return [eager(contenders, calls), graphed(contenders, calls)]
 
 
-def time_gemm() -> None:
+def time_gemm(dtype: torch.dtype) -> None:
     peers = {"linear": torch.nn.functional.linear}
     try:
         from vllm.model_executor.determinism.batch_invariant import linear_batch_invariant
@@ -76,12 +78,12 @@ def time_gemm() -> None:
         peers["vLLM"] = linear_batch_invariant
     except ImportError as error:
         print(f"vLLM is left out: {error}", file=sys.stderr)
-    layers = [cold_copies(torch.randn(shape, device="cuda").bfloat16()) for shape in LAYERS]
+    layers = [cold_copies(torch.randn(shape, device="cuda").to(dtype)) for shape in LAYERS]
     columns = [f"{peer}, {way}" for way in ("eagerly", "in a graph") for peer in peers]
-    print_heading("bf16 GEMM: our speed over theirs; geometric mean (least)", "M", *columns)
+    print_heading(f"{dtype} GEMM: our speed over theirs; geometric mean (least)", "M", *columns)
     for m in (1, 16, 128, 1024, 8192):
         times = [time_layer(m, weights, [wk.gemm, *peers.values()]) for weights in layers]
-        print(f"M = {m}, µs: {times}", file=sys.stderr)
+        print(f"M = {m}, µs: {numpy.round(times, 1).tolist()}", file=sys.stderr)
         ratios = [
             [layer[way][1 + peer] / layer[way][0] for layer in times]
             for way in range(2)
@@ -146,7 +148,13 @@ def time_model() -> None:
 
 
 def main() -> None:
-    parts = {"sampling": time_sampling, "gemm": time_gemm, "step": time_step, "model": time_model}
+    parts: dict[str, Callable[[], None]] = {
+        "sampling": time_sampling,
+        "bf16": lambda: time_gemm(torch.bfloat16),
+        "f16": lambda: time_gemm(torch.float16),
+        "step": time_step,
+        "model": time_model,
+    }
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for name in sys.argv[1:] or parts:
