@@ -6,8 +6,12 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/container/inlined_vector.h"
@@ -17,6 +21,8 @@ namespace warpline::library {
 namespace {
 
 namespace ffi = tvm::ffi;
+
+constexpr int64_t kMaxDimension = kernels::kMaxVocabulary;
 
 DType DTypeOf(DLDataType type) {
   if (type.code == kDLBool) return DType::kBool;
@@ -82,6 +88,20 @@ class Arguments {
             .on_host = tensor.device.device_type != kDLCUDA};
   }
 
+  // An empty tensor counts as None.
+  void NextOption(Array& option) {
+    if (const Array given = NextArray(); given.given()) option = given;
+  }
+
+  // A contiguous tensor, with all its leading dimensions as rows.
+  Array NextDense() {
+    const DLTensor& tensor = *Next<DLTensor*>();
+    const int64_t* const last = tensor.shape + tensor.ndim - 1;
+    const int64_t rows =
+        std::reduce<const int64_t*>(tensor.shape, last, int64_t{1}, std::multiplies());
+    return {DataOf(tensor), rows, *last, *last, 1, DTypeOf(tensor.dtype)};
+  }
+
   // Weights, and their screen if any argument follows.
   kernels::ScreenedHead NextWeights() {
     const DLTensor& weights = *Next<DLTensor*>();
@@ -143,15 +163,12 @@ void Rows(ffi::PackedArgs packed) {
   RowsCall call;
   call.input = args.NextArray();
   call.task = static_cast<kernels::RowTask>(args.Next<int>());
+  call.logprobs = args.NextOrNone<int32_t>();
+  call.list_size = args.NextOrNone<int32_t>();
   call.kind = static_cast<kernels::InputKind>(args.Next<int>());
   call.first_row = args.Next<int64_t>();
   call.mode = static_cast<kernels::LogprobsMode>(args.Next<int>());
-  call.logprobs = args.NextOrNone<int32_t>();
-  call.list_size = args.NextOrNone<int32_t>();
-  const auto read = [&](Array& option) {
-    const Array given = args.NextArray();
-    if (given.given()) option = given;
-  };
+  const auto read = [&](Array& option) { args.NextOption(option); };
   call.numbers.ForEach(read);
   call.lists.ForEach(read);
   call.outputs = {args.NextData<int32_t>(),
@@ -165,12 +182,76 @@ void Rows(ffi::PackedArgs packed) {
   args.Run([&](Device& device, Allocate allocate) { return RunRows(call, device, allocate); });
 }
 
-void Gemm(ffi::PackedArgs packed) {
+// Draw and Gemm are given tensors that Python has not checked, because checking them there takes
+// longer, and a small call waits for the host. Unless these are right and need no conversion, both
+// do nothing and return false.
+
+bool IsHalf(DLDataType type) {
+  return (type.code == kDLFloat || type.code == kDLBfloat) && type.bits == 16;
+}
+
+bool ShareDevice(const DLTensor& a, const DLTensor& b) {
+  return a.device.device_type == b.device.device_type && a.device.device_id == b.device.device_id;
+}
+
+bool AreRows(const DLTensor& rows) {
+  const bool is_float =
+      IsHalf(rows.dtype) || (rows.dtype.code == kDLFloat && rows.dtype.bits == 32);
+  return is_float && rows.ndim > 0 && rows.shape[rows.ndim - 1] > 0 &&
+         rows.shape[rows.ndim - 1] <= kMaxDimension && ffi::IsContiguous(rows);
+}
+
+// None, a number from 0 to below 2^63, or a tensor of integers beside `rows`.
+bool AreIntegers(ffi::AnyView option, const DLTensor& rows, int most_dimensions) {
+  if (option == nullptr) return true;
+  if (option.type_index() == ffi::TypeIndex::kTVMFFIInt) return option.cast<int64_t>() >= 0;
+  if (option.type_index() != ffi::TypeIndex::kTVMFFITensor) return false;
+  const DLTensor& tensor = *option.cast<DLTensor*>();
+  return tensor.dtype.code == kDLInt && tensor.dtype.bits >= 32 && tensor.ndim <= most_dimensions &&
+         ShareDevice(tensor, rows);
+}
+
+// Rows, for tokens alone and with only the usual options.
+bool Draw(ffi::PackedArgs packed) {
+  const DLTensor& rows = *packed[0].cast<DLTensor*>();
+  if (!AreRows(rows) || !AreIntegers(packed[1], rows, 0) || !AreIntegers(packed[2], rows, 1) ||
+      !AreIntegers(packed[3], rows, 1) || !AreIntegers(packed[4], rows, 1)) {
+    return false;
+  }
   Arguments args(packed);
-  const Array a = args.NextArray();
+  RowsCall call;
+  call.input = args.NextDense();
+  NumberOptions& numbers = call.numbers;
+  for (Array* option : {&numbers.seed, &numbers.row_seeds, &numbers.step, &numbers.top_k}) {
+    args.NextOption(*option);
+  }
+  // These are top-p, min-p and the temperature.
+  for (Array& option : std::span(numbers.floats).first(3)) args.NextOption(option);
+  call.kind = static_cast<kernels::InputKind>(args.Next<int>());
+  call.outputs = {args.NextData<int32_t>(), args.NextData<int64_t>()};
+  args.Run([&](Device& device, Allocate allocate) { return RunRows(call, device, allocate); });
+  return true;
+}
+
+bool AreOperands(const DLTensor& a, const DLTensor& b) {
+  const auto is_ready = [](const DLTensor& tensor) {
+    const bool aligned = reinterpret_cast<uintptr_t>(DataOf(tensor)) % 16 == 0;
+    return IsHalf(tensor.dtype) && ffi::IsContiguous(tensor) &&
+           (aligned || tensor.device.device_type == kDLCPU);
+  };
+  return a.ndim > 0 && b.ndim == 2 && a.shape[a.ndim - 1] == b.shape[1] &&
+         std::max(b.shape[0], b.shape[1]) <= kMaxDimension && is_ready(a) && is_ready(b) &&
+         a.dtype.code == b.dtype.code && ShareDevice(a, b);
+}
+
+bool Gemm(ffi::PackedArgs packed) {
+  if (!AreOperands(*packed[0].cast<DLTensor*>(), *packed[2].cast<DLTensor*>())) return false;
+  Arguments args(packed);
+  const Array a = args.NextDense();
   const DLTensor& c = *args.Next<DLTensor*>();
   const GemmCall call{a, args.NextHead().value(), DTypeOf(c.dtype), DataOf(c)};
   args.Run([&](Device& device, Allocate allocate) { return RunGemm(call, device, allocate); });
+  return true;
 }
 
 // The size of the tensor for the weights' screen. 0 if they can have none, or unless `always`, if
@@ -219,6 +300,7 @@ int CallPacked(const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   }
 
 WARPLINE_EXPORT_PACKED(rows, Rows)
+WARPLINE_EXPORT_PACKED(draw, Draw)
 WARPLINE_EXPORT_PACKED(gemm, Gemm)
 WARPLINE_EXPORT_PACKED(screen_size, ScreenSize)
 WARPLINE_EXPORT_PACKED(build_screen, BuildScreen)

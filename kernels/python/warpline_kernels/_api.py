@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from warpline_kernels import _launch, _options
+from warpline_kernels import _direct, _launch, _options
 from warpline_kernels._compile import traced
 from warpline_kernels._head import FLOATS, MAX_DIMENSION, Head, check_weights, parts_of
-from warpline_kernels._options import FLOAT_OPTIONS, Shape
+from warpline_kernels._options import Shape
 from warpline_kernels._results import KeptSets, SampleResult, ScoreResult, TopResult
 
 Numbers: TypeAlias = float | Tensor | Sequence[Any]
@@ -21,7 +21,7 @@ LogprobsMode = Literal["raw", "processed"]
 
 _MODES = {None: 0, "raw": 0, "processed": 1}
 _NO_LISTS = (None,) * 7
-_NO_FLOATS = (None,) * len(FLOAT_OPTIONS)
+_NO_NUMBERS = (None,) * 11
 
 
 def sample(
@@ -75,31 +75,48 @@ def sample(
         kept: Returns how many tokens could be drawn, and up to this many (0 to 1,024) of them.
         first_row: The rows draw as if they began here in a larger batch.
     """
+    if (
+        None is hidden is head is allowed_tokens is allowed_ids is allowed_bitmask is logit_bias
+        and None is prompt_tokens is output_tokens is logprobs is kept
+        and logprobs_mode is None
+        and None is repetition_penalty is frequency_penalty is presence_penalty
+        and (probs is None or logits is None)
+        and (seed is not None or row_seeds is not None)
+        and not first_row
+        and not is_compiling()
+    ):
+        rows, kind = (logits, _launch.LOGITS) if probs is None else (probs, _launch.PROBS)
+        if drawn := _direct.draw(
+            rows, kind, seed, row_seeds, step, top_k, top_p, min_p, temperature
+        ):
+            return drawn
     source, kind, parts = _input(probs, logits, hidden, head)
-    leading = source.shape[:-1]
     if seed is None and row_seeds is None:
         seed = torch.randint(2**63 - 1, (), device=source.device)
         step = 0 if step is None else step
-    seed_bits = _options.integers("seed", seed, source, leading)
-    if isinstance(seed_bits, Tensor) and seed_bits.numel() != 1:
+    numbers = [
+        top_k,
+        top_p,
+        min_p,
+        temperature,
+        repetition_penalty,
+        frequency_penalty,
+        presence_penalty,
+        seed,
+        row_seeds,
+        step,
+        None,
+    ]
+    _options.numbers(numbers, source)
+    if type(seed) is not int and isinstance(seeds := numbers[7], Tensor) and seeds.numel() != 1:
         raise ValueError("seed: expected one number; row_seeds takes one for each row")
     if logprobs is None and logprobs_mode is not None:
         logprobs = 0
     if logprobs is not None or kept is not None:
         _refuse_gradients("sample with logprobs", source, *parts)
+    lists = (allowed_tokens, allowed_bitmask, allowed_ids, logit_bias, prompt_tokens, output_tokens)
     out = _rows(
-        source,
-        (_launch.DRAW, logprobs, kept, kind, first_row, logprobs_mode),
-        _options.integers("top_k", top_k, source, leading),
-        (top_p, min_p, temperature, repetition_penalty, frequency_penalty, presence_penalty),
-        (
-            seed_bits,
-            _options.integers("row_seeds", row_seeds, source, leading),
-            _options.integers("step", step, source, leading),
-            None,
-        ),
-        (allowed_tokens, allowed_bitmask, allowed_ids, logit_bias, prompt_tokens, output_tokens),
-        parts,
+        source, _launch.DRAW, logprobs, kept, kind, first_row, logprobs_mode, numbers, lists, parts
     )
     return SampleResult(out[1], out[0], seed, out[2], out[3], out[5], out[6], _kept_sets(out))
 
@@ -152,14 +169,11 @@ def score(
     leading = source.shape[:-1]
     if isinstance(tokens, Tensor) and tokens.ndim > 1 and tokens.numel() != leading.numel():
         raise ValueError(f"tokens: got shape {list(tokens.shape)}; expected {list(leading)}")
+    numbers = [top_k, *floats, None, None, None, tokens]
+    _options.numbers(numbers, source)
+    logprobs = 0 if logprobs is None else logprobs
     out = _rows(
-        source,
-        (_launch.SCORE, 0 if logprobs is None else logprobs, kept, kind, 0, logprobs_mode),
-        _options.integers("top_k", top_k, source, leading),
-        floats,
-        (None, None, None, _options.integers("tokens", tokens, source, leading)),
-        lists,
-        parts,
+        source, _launch.SCORE, logprobs, kept, kind, 0, logprobs_mode, numbers, lists, parts
     )
     return ScoreResult(out[2], out[3], out[0], out[5], out[6], _kept_sets(out))
 
@@ -179,15 +193,9 @@ def top(
     """
     source, kind, parts = _input(None, None, hidden, head)
     _refuse_gradients("top", source, *parts)
-    out = _rows(
-        source,
-        (_launch.TOP, None, _options.integer("n", n), kind, 0, None),
-        None,
-        _NO_FLOATS,
-        (None, None, None, None),
-        (allowed_tokens, allowed_bitmask, allowed_ids, None, None, None),
-        parts,
-    )
+    n = _options.integer("n", n)
+    lists = (allowed_tokens, allowed_bitmask, allowed_ids, None, None, None)
+    out = _rows(source, _launch.TOP, None, n, kind, 0, None, _NO_NUMBERS, lists, parts)
     return TopResult(out[7], out[8], out[0])
 
 
@@ -201,14 +209,15 @@ def gemm(a: Tensor, b: Head | Tensor, *, result_dtype: torch.dtype | None = None
         b: [N, K] of float16 or bfloat16, or a Head, which gives its logits.
         result_dtype: float32, or the type of `b`, which is the default.
     """
+    if result_dtype is None and not is_compiling() and (direct := _direct.gemm(a, b)) is not None:
+        return direct
     if isinstance(b, Head):
         weight, _screen, *rest = b.parts()
     else:
         check_weights("b", b)
         weight, rest = b, []
     _check_product("a", a, "b", weight)
-    if a.requires_grad or weight.requires_grad or rest:
-        _refuse_gradients("gemm", a, weight, *rest)
+    _refuse_gradients("gemm", a, weight, *rest)
     is_f32 = result_dtype is torch.float32
     if result_dtype is not None and not is_f32 and result_dtype is not weight.dtype:
         raise TypeError(f"result_dtype: got {result_dtype}; expected {weight.dtype} or float32")
@@ -301,18 +310,26 @@ def _size(name: str, value: Any) -> int:
 
 def _rows(
     source: Tensor,
-    settings: tuple[Any, ...],
-    top_k: Any,
-    floats: tuple[Any, ...],
-    integers: tuple[Any, ...],
+    task: int,
+    logprobs: Any,
+    list_size: Any,
+    kind: int,
+    first_row: Any,
+    mode: Any,
+    numbers: Sequence[Any],
     lists: tuple[Any, ...],
     head: tuple[Any, ...],
 ) -> list[Any]:
-    """Converts the options that are still as the caller gave them, and runs the call."""
-    task, logprobs, list_size, kind, first_row, mode = settings
+    """Converts all but `numbers`, which are ready, and runs the call."""
     if mode not in _MODES:
         raise ValueError(f'logprobs_mode: got {mode!r:.80}; expected "raw" or "processed"')
-    args: list[Any] = [
+    for value in lists:
+        if value is not None:
+            lists = _lists(lists, source, head[0].shape[0] if head else source.shape[-1])
+            break
+    else:
+        lists = _NO_LISTS
+    args = (
         source,
         task,
         None if logprobs is None else _size("logprobs", logprobs),
@@ -320,20 +337,11 @@ def _rows(
         kind,
         _options.bits("first_row", first_row, signed=False) if first_row else 0,
         _MODES[mode],
-        top_k,
-    ]
-    for name, value in zip(FLOAT_OPTIONS, floats):  # noqa: B905 (a keyword slows the call)
-        if value is not None and type(value) is not float:
-            value = _options.floats(name, value, source, source.shape[:-1])
-        args.append(value)
-    args += integers
-    for value in lists:
-        if value is not None:
-            args += _lists(lists, source, head[0].shape[0] if head else source.shape[-1])
-            break
-    else:
-        args += _NO_LISTS
-    return traced("rows", *args, *head) if is_compiling() else _launch.rows(*args, *head)
+        *numbers,
+        *lists,
+        *head,
+    )
+    return traced("rows", *args) if is_compiling() else _launch.rows(*args)
 
 
 def _kept_sets(outputs: list[Any]) -> KeptSets | None:

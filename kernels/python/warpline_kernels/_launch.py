@@ -14,8 +14,8 @@ from warpline_kernels._head import dense, native_head
 
 DRAW, SCORE, TOP = range(3)
 PROBS, LOGITS = range(2)
-# How many of the arguments of `rows` after `list_size` are options. The rest are a head's parts.
-_OPTIONS = 18
+# How many of the arguments of `rows` lie between `source` and a head's parts.
+_BEFORE_HEAD = 24
 # The native module refuses larger sizes, but only once the outputs have been made.
 _MAX_LIST = 1024
 
@@ -26,10 +26,12 @@ def row_outputs(
     """Status, tokens, log-probabilities, entropy, kept counts, and two pairs of ids and values."""
     *shape, _columns = source.shape
     new, like = source.new_empty, torch.empty_like
-    outputs: list[Tensor | None] = [None] * 9
-    outputs[0] = status = new(shape, dtype=torch.int32)
-    if task == DRAW:
-        outputs[1] = like(status, dtype=torch.int64)
+    # PyTorch reads separate sizes sooner than a list of them.
+    status = new(*shape, dtype=torch.int32) if shape else new((), dtype=torch.int32)
+    tokens = like(status, dtype=torch.int64) if task == DRAW else None
+    outputs = [status, tokens, None, None, None, None, None, None, None]
+    if logprobs is None and list_size is None:
+        return outputs
     if logprobs is not None:
         outputs[2:4] = like(status, dtype=torch.float32), like(status, dtype=torch.float32)
     if list_size is not None and task != TOP:
@@ -37,7 +39,7 @@ def row_outputs(
     for at, places in ((5, logprobs or None), (7, list_size)):
         if places is not None:
             size = (*shape, min(max(places, 0), _MAX_LIST))
-            outputs[at : at + 2] = new(size, dtype=torch.int64), new(size, dtype=torch.float32)
+            outputs[at : at + 2] = new(*size, dtype=torch.int64), new(*size, dtype=torch.float32)
     return outputs
 
 
@@ -50,31 +52,21 @@ def _matrix(tensor: Tensor) -> Tensor:
 def _operand(tensor: Tensor, weight: Tensor) -> Tensor:
     if tensor.dtype is not weight.dtype:
         tensor = tensor.to(weight.dtype)
-    return dense(tensor if tensor.ndim == 2 else _matrix(tensor))
+    return dense(_matrix(tensor))
 
 
-def rows(
-    source: Tensor,
-    task: int,
-    logprobs: int | None,
-    list_size: int | None,
-    kind: int,
-    first_row: int,
-    mode: int,
-    *rest: Any,
-) -> list[Tensor | None]:
-    outputs = row_outputs(source, task, logprobs, list_size)
-    head = rest[_OPTIONS:]
-    if head:
-        matrix, head, rest = _operand(source, head[0]), native_head(*head), rest[:_OPTIONS]
-    else:
-        matrix = _matrix(source)
-        row_stride, column_stride = matrix.stride()
-        if column_stride != 1 or row_stride < matrix.shape[1]:
-            matrix = matrix.contiguous()
-    _native.call(
-        "rows", matrix, task, kind, first_row, mode, logprobs, list_size, *rest, *outputs, *head
-    )
+def rows(source: Tensor, *args: Any) -> list[Tensor | None]:
+    """After `source` come the task, `logprobs`, the size of lists, other settings, and options."""
+    outputs = row_outputs(source, args[0], args[1], args[2])
+    if len(args) > _BEFORE_HEAD:
+        head = args[_BEFORE_HEAD:]
+        matrix = _operand(source, head[0])
+        _native.call("rows", matrix, *args[:_BEFORE_HEAD], *outputs, *native_head(*head))
+        return outputs
+    matrix = source if source.ndim == 2 else _matrix(source)
+    if not matrix.is_contiguous() and (matrix.stride(1) != 1 or matrix.stride(0) < matrix.shape[1]):
+        matrix = matrix.contiguous()
+    _native.call("rows", matrix, *args, *outputs)
     return outputs
 
 
@@ -88,5 +80,6 @@ def gemm(a: Tensor, is_f32: bool, weight: Tensor, *rest: Any) -> list[Tensor]:
     """`rest` is a head's parts after its screen, or nothing for a bare matrix."""
     outputs = gemm_outputs(a, is_f32, weight)
     b = native_head(weight, None, *rest) if rest else (dense(weight),)
-    _native.call("gemm", _operand(a, weight), outputs[0], *b)
+    if not _native.call("gemm", _operand(a, weight), outputs[0], *b):
+        raise ValueError("gemm: the kernels cannot read these operands")
     return outputs

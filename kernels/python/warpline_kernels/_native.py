@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
-_FUNCTIONS = ("rows", "gemm", "screen_size", "build_screen")
+_FUNCTIONS = ("rows", "draw", "gemm", "screen_size", "build_screen")
 _lock = threading.Lock()
 _modules: dict[str, Any] = {}
 _on_cpu: dict[str, Callable[..., Any]] = {}

@@ -14,6 +14,7 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 
+_FLOATS = (torch.float32,)
 _INTEGERS = (torch.int64, torch.int32)
 _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
 # The options that are floats, in the native module's order, with the value that has no effect.
@@ -25,6 +26,7 @@ FLOAT_OPTIONS = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }
+_NUMBER_NAMES = ("top_k", *FLOAT_OPTIONS, "seed", "row_seeds", "step", "tokens")
 
 
 def integer(name: str, value: Any) -> int:
@@ -109,21 +111,9 @@ def _as_integers(name: str, array: Tensor) -> Tensor:
     return array.view(torch.int64) if array.dtype == torch.uint64 else array.long()
 
 
-def _is_ready(value: Any, dtypes: tuple[torch.dtype, ...], source: Tensor) -> bool:
-    """The usual form of a tensor of numbers, which is worth finding quickly."""
-    return (
-        type(value) is Tensor
-        and value.ndim <= 1
-        and value.dtype in dtypes
-        and value.device == source.device
-    )
-
-
-def floats(name: str, value: Any, source: Tensor, leading: Shape) -> float | Tensor:
+def _floats(name: str, value: Any, source: Tensor, leading: Shape) -> float | Tensor:
     if type(value) is int:
         return float(value)
-    if _is_ready(value, (torch.float32,), source):
-        return value
     if _is_array(value):
         array = _tensor(name, value, source).float()
     else:
@@ -142,11 +132,7 @@ def _integer_of_row(name: str, value: Any) -> int:
     return bits(name, value, signed=name != "step")
 
 
-def integers(name: str, value: Any, source: Tensor, leading: Shape) -> int | Tensor | None:
-    if value is None or (type(value) is int and 0 <= value < 2**63):
-        return value
-    if _is_ready(value, _INTEGERS, source):
-        return value
+def _integers(name: str, value: Any, source: Tensor, leading: Shape) -> int | Tensor:
     if _is_array(value):
         array = _as_integers(name, _tensor(name, value, source))
     elif _is_list(value := _plain(value)):
@@ -155,6 +141,27 @@ def integers(name: str, value: Any, source: Tensor, leading: Shape) -> int | Ten
     else:
         return _integer_of_row(name, value)
     return _by_row(name, array, leading, 0)
+
+
+def numbers(given: list[Any], source: Tensor) -> None:
+    """Converts, in place, the options of NumberOptions in native/call.h.
+
+    A small call waits for the host, so the usual forms are found here, with no further call.
+    """
+    for at, value in enumerate(given):
+        if value is None:
+            continue
+        kind, is_float = type(value), _NUMBER_NAMES[at] in FLOAT_OPTIONS
+        if kind is float if is_float else kind is int and 0 <= value < 2**63:
+            continue
+        if (
+            kind is not Tensor
+            or value.ndim > 1
+            or value.dtype not in (_FLOATS if is_float else _INTEGERS)
+            or value.device != source.device
+        ):
+            convert = _floats if is_float else _integers
+            given[at] = convert(_NUMBER_NAMES[at], value, source, source.shape[:-1])
 
 
 def _padded(name: str, rows: list[list[Any]], padding: int, dtype: torch.dtype) -> Tensor:
