@@ -22,6 +22,6 @@ if(WARPLINE_SERVER)
   warpline_proto_library(health grpc/health/v1/health)
   warpline_proto_library(inference inference/inference)
 endif()
-warpline_library(codec SOURCES codec.cc
+warpline_library(codec SOURCES codec.cc region_socket.cc
   PUBLIC absl::cord absl::statusor absl::strings protobuf::libprotobuf)
 warpline_library(grpc_bridge SOURCES grpc_bridge.cc PUBLIC absl::cord absl::status gRPC::grpc++)

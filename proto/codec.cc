@@ -4,6 +4,7 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/message.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -20,115 +21,211 @@ using google::protobuf::FieldDescriptor;
 
 enum WireType { kVarint, kFixed64, kLengthDelimited, kStartGroup, kEndGroup, kFixed32 };
 
-// Walks the fields of one message, and keeps the bytes that it has passed in `text`.
-class FieldReader {
+// The field `bundle` of RunRequest and of RunResponse.
+constexpr char kBundleTag = 15 << 3 | kLengthDelimited;
+// Protobuf's own limit on nesting.
+constexpr int kMaxDepth = 100;
+// Copying fewer bytes than this is quicker than referring to them.
+constexpr size_t kCopyBelowBytes = 256;
+
+std::string LengthText(uint64_t length) {
+  uint8_t bytes[10];
+  return {bytes, google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(length, bytes)};
+}
+
+// Reads a serialised message from the front. `end` is where the part being read stops.
+class Reader {
  public:
-  explicit FieldReader(const absl::Cord& wire) : next_(wire.char_begin()), left_(wire.size()) {}
+  explicit Reader(const absl::Cord& wire) : next_(wire.char_begin()) {}
 
-  bool done() const { return left_ == 0; }
+  size_t position() const { return position_; }
 
-  std::optional<uint64_t> Varint(int max_bytes, std::string& text) {
+  // Also appends the varint's bytes to `text`, if there is one.
+  std::optional<uint64_t> Varint(int max_bytes, size_t end, std::string* text = nullptr) {
     uint64_t value = 0;
-    for (int i = 0; i < max_bytes && left_ > 0; ++i) {
+    for (int i = 0; i < max_bytes && position_ < end; ++i) {
       const char byte = *next_;
       ++next_;
-      --left_;
-      text.push_back(byte);
+      ++position_;
+      if (text != nullptr) text->push_back(byte);
       value |= static_cast<uint64_t>(byte & 0x7f) << (7 * i);
       if ((byte & 0x80) == 0) return value;
     }
     return std::nullopt;
   }
 
-  std::optional<absl::Cord> Take(uint64_t bytes) {
-    if (bytes > left_) return std::nullopt;
-    left_ -= bytes;
+  // The length of a field whose content stops by `end`.
+  std::optional<size_t> Length(size_t end) {
+    const std::optional<uint64_t> length = Varint(5, end);
+    return length && *length <= end - position_ ? length : std::nullopt;
+  }
+
+  // The message must have this many bytes left.
+  absl::Cord Take(size_t bytes) {
+    position_ += bytes;
     return bytes == 0 ? absl::Cord() : absl::Cord::AdvanceAndRead(&next_, bytes);
+  }
+  void AppendTo(std::string& text, size_t bytes) {
+    position_ += bytes;
+    while (bytes > 0) {
+      const absl::string_view part = absl::Cord::ChunkRemaining(next_).substr(0, bytes);
+      text.append(part.data(), part.size());
+      absl::Cord::Advance(&next_, part.size());
+      bytes -= part.size();
+    }
   }
 
  private:
   absl::Cord::CharIterator next_;
-  size_t left_;
+  size_t position_ = 0;
+};
+
+// A serialised message in the making: text, with long contents to be spliced in.
+class Output {
+ public:
+  struct Mark {
+    size_t text;
+    size_t splices;
+    size_t spliced_bytes;
+  };
+
+  std::string& text() { return text_; }
+  Mark mark() const { return {text_.size(), splices_.size(), spliced_bytes_}; }
+
+  void Append(absl::Cord content) {
+    if (content.size() < kCopyBelowBytes) {
+      text_ += std::string(content);
+      return;
+    }
+    spliced_bytes_ += content.size();
+    splices_.emplace_back(text_.size(), std::move(content));
+  }
+
+  // Puts the length of all that came after `start` in front of it.
+  void InsertLength(const Mark& start) {
+    const std::string length =
+        LengthText(text_.size() - start.text + spliced_bytes_ - start.spliced_bytes);
+    text_.insert(start.text, length);
+    for (size_t i = start.splices; i < splices_.size(); ++i) splices_[i].first += length.size();
+  }
+
+  absl::Cord Join() {
+    absl::Cord whole;
+    size_t done = 0;
+    for (auto& [position, content] : splices_) {
+      whole.Append(absl::string_view(text_).substr(done, position - done));
+      whole.Append(std::move(content));
+      done = position;
+    }
+    whole.Append(absl::string_view(text_).substr(done));
+    return whole;
+  }
+
+ private:
+  std::string text_;
+  std::vector<std::pair<size_t, absl::Cord>> splices_;  // With where each goes in the text.
+  size_t spliced_bytes_ = 0;
 };
 
 // Copies a serialised message with the content of each `bytes` field replaced. All else passes
 // through untouched, so protobuf still decides on order, repeats, oneofs and unknown fields.
 class Rewriter {
  public:
-  Rewriter(absl::FunctionRef<absl::Cord(absl::Cord)> replace, size_t max_fields)
-      : replace_(replace), fields_left_(max_fields) {}
+  struct Limits {
+    size_t fields = SIZE_MAX;
+    size_t plain_bytes = SIZE_MAX;
+  };
 
-  bool out_of_fields() const { return fields_left_ == 0; }
+  Rewriter(const absl::Cord& wire, absl::FunctionRef<absl::Cord(absl::Cord)> replace, Limits limits)
+      : size_(wire.size()), reader_(wire), replace_(replace), limits_(limits) {}
 
-  // Packed floats, which take no more room once they are parsed.
-  size_t float_bytes() const { return float_bytes_; }
+  // False if the message is malformed, or past the limits.
+  bool Rewrite(const Descriptor& type) { return Fields(type, size_, 0) && HasRoom(0); }
+  bool past_limits() const { return past_limits_; }
+  Output& output() { return out_; }
 
-  // Recursion is as deep as the schema, in which no message contains itself.
-  std::optional<absl::Cord> Rewrite(const absl::Cord& wire, const Descriptor& type) {
-    absl::Cord out;
-    FieldReader reader(wire);
+ private:
+  bool Fields(const Descriptor& type, size_t end, int depth) {
     int open_groups = 0;
-    while (!reader.done()) {
-      if (--fields_left_ == 0) return std::nullopt;
-      std::string text;
-      const std::optional<uint64_t> tag = reader.Varint(5, text);
-      if (!tag) return std::nullopt;
-      std::optional<absl::Cord> value = absl::Cord();
+    while (reader_.position() < end) {
+      ++fields_;
+      const std::optional<uint64_t> tag = reader_.Varint(5, end, &out_.text());
+      if (!tag || !HasRoom(0)) return false;
+      bool ok = true;
       switch (*tag & 7) {
         case kVarint:
-          if (!reader.Varint(10, text)) return std::nullopt;
+          ok = reader_.Varint(10, end, &out_.text()).has_value();
           break;
         case kFixed64:
-          value = reader.Take(8);
+          ok = Fixed(8, end);
           break;
         case kFixed32:
-          value = reader.Take(4);
+          ok = Fixed(4, end);
           break;
         case kStartGroup:
           ++open_groups;
           break;
         case kEndGroup:
-          if (--open_groups < 0) return std::nullopt;
+          ok = --open_groups >= 0;
           break;
         case kLengthDelimited: {
           const auto number = static_cast<int>(static_cast<uint32_t>(*tag) >> 3);
-          value = Delimited(reader, open_groups == 0 ? type.FindFieldByNumber(number) : nullptr);
-          if (value) AppendLength(value->size(), text);
+          ok = Delimited(open_groups == 0 ? type.FindFieldByNumber(number) : nullptr, end, depth);
           break;
         }
         default:
-          return std::nullopt;
+          ok = false;
       }
-      if (!value) return std::nullopt;
-      out.Append(text);
-      out.Append(*std::move(value));
+      if (!ok) return false;
     }
-    return out;
+    return true;
   }
 
- private:
-  std::optional<absl::Cord> Delimited(FieldReader& reader, const FieldDescriptor* field) {
-    std::string unused;
-    const std::optional<uint64_t> length = reader.Varint(5, unused);
-    std::optional<absl::Cord> value = length ? reader.Take(*length) : std::nullopt;
-    if (!value || field == nullptr) return value;
-    if (field->type() == FieldDescriptor::TYPE_BYTES) return replace_(*std::move(value));
-    if (field->type() == FieldDescriptor::TYPE_FLOAT) float_bytes_ += value->size();
-    if (field->type() == FieldDescriptor::TYPE_MESSAGE) {
-      return Rewrite(*value, *field->message_type());
+  bool Fixed(size_t bytes, size_t end) {
+    if (bytes > end - reader_.position()) return false;
+    reader_.AppendTo(out_.text(), bytes);
+    return true;
+  }
+
+  // `field` is null if it is unknown.
+  bool Delimited(const FieldDescriptor* field, size_t end, int depth) {
+    const std::optional<size_t> length = reader_.Length(end);
+    if (!length) return false;
+    const auto is = [field](FieldDescriptor::Type type) {
+      return field != nullptr && field->type() == type;
+    };
+    if (is(FieldDescriptor::TYPE_MESSAGE)) {
+      const Output::Mark start = out_.mark();
+      if (depth == kMaxDepth) return false;
+      if (!Fields(*field->message_type(), reader_.position() + *length, depth + 1)) return false;
+      out_.InsertLength(start);
+    } else if (is(FieldDescriptor::TYPE_BYTES)) {
+      absl::Cord content = replace_(reader_.Take(*length));
+      out_.text() += LengthText(content.size());
+      out_.Append(std::move(content));
+    } else {
+      if (is(FieldDescriptor::TYPE_FLOAT)) float_bytes_ += *length;
+      if (!HasRoom(*length)) return false;
+      out_.text() += LengthText(*length);
+      reader_.AppendTo(out_.text(), *length);
     }
-    return value;
+    return true;
   }
 
-  static void AppendLength(uint64_t length, std::string& text) {
-    uint8_t bytes[10];
-    text.append(bytes,
-                google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(length, bytes));
+  bool HasRoom(size_t more_bytes) {
+    past_limits_ = fields_ >= limits_.fields ||
+                   out_.text().size() + more_bytes - float_bytes_ > limits_.plain_bytes;
+    return !past_limits_;
   }
 
-  absl::FunctionRef<absl::Cord(absl::Cord)> replace_;
-  size_t fields_left_;
-  size_t float_bytes_ = 0;
+  const size_t size_;
+  Reader reader_;
+  Output out_;
+  const absl::FunctionRef<absl::Cord(absl::Cord)> replace_;
+  const Limits limits_;
+  size_t fields_ = 0;
+  size_t float_bytes_ = 0;  // Packed floats take no more room once they are parsed.
+  bool past_limits_ = false;
 };
 
 }  // namespace
@@ -152,29 +249,63 @@ absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Mes
   const auto detach = [&](absl::Cord bytes) {
     return absl::Cord(attachments.Add(std::move(bytes)));
   };
-  Rewriter rewriter(detach, kMaxFields);
   const Descriptor& type = *message.GetDescriptor();
-  const std::optional<absl::Cord> plain = rewriter.Rewrite(wire, type);
-  if (rewriter.out_of_fields() ||
-      (plain && plain->size() > kMaxPlainBytes + rewriter.float_bytes())) {
+  Rewriter rewriter(wire, detach, {kMaxFields, kMaxPlainBytes});
+  if (rewriter.Rewrite(type) && message.ParseFromString(rewriter.output().text())) {
+    return attachments;
+  }
+  if (rewriter.past_limits()) {
     return absl::InvalidArgumentError(
-        absl::StrCat(type.name(), ": apart from tensor data, a message is limited to ",
+        absl::StrCat(std::string(type.name()), ": apart from tensor data, a message is limited to ",
                      kMaxPlainBytes, " bytes and ", kMaxFields, " fields; send fewer rows a call"));
   }
-  if (!plain || !message.ParseFromString(std::string(*plain))) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the message is not a valid ", type.full_name()));
-  }
-  return attachments;
+  return absl::InvalidArgumentError("the message is not a valid " + std::string(type.full_name()));
 }
 
 absl::Cord Encode(const google::protobuf::Message& message, const Attachments& attachments) {
+  absl::Cord plain(message.SerializeAsString());
+  if (attachments.empty()) return plain;
   const auto attach = [&](const absl::Cord& handle) {
     return attachments.Get(std::string(handle));
   };
-  return Rewriter(attach, SIZE_MAX)
-      .Rewrite(absl::Cord(message.SerializeAsString()), *message.GetDescriptor())
-      .value();
+  Rewriter rewriter(plain, attach, {});
+  rewriter.Rewrite(*message.GetDescriptor());
+  return rewriter.output().Join();
+}
+
+bool IsBundle(const absl::Cord& wire) { return !wire.empty() && wire[0] == kBundleTag; }
+
+absl::StatusOr<std::vector<absl::Cord>> SplitBundle(const absl::Cord& wire) {
+  std::vector<absl::Cord> members;
+  for (Reader reader(wire); reader.position() < wire.size();) {
+    if (reader.Varint(1, wire.size()) != kBundleTag) return NotAPlainBundle();
+    const std::optional<size_t> length = reader.Length(wire.size());
+    if (!length) return absl::InvalidArgumentError("bundle: the message is cut short");
+    if (members.size() == kMaxBundled) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("bundle: a message is limited to ", kMaxBundled, " requests"));
+    }
+    members.push_back(reader.Take(*length));
+  }
+  return members;
+}
+
+absl::Status NotAPlainBundle() {
+  return absl::InvalidArgumentError(
+      "bundle: a message that has one can have no other field, and cannot be in another");
+}
+
+std::string BundlePrefix(const absl::Cord& member) {
+  return kBundleTag + LengthText(member.size());
+}
+
+ReplyHeading ReadHeading(const absl::Cord& reply) {
+  Reader reader(reply);
+  const auto next = [&] { return reader.Varint(10, reply.size()).value_or(0); };
+  ReplyHeading heading;
+  if (next() == (1 << 3 | kVarint)) heading.tag = next();
+  heading.done = next() == (2 << 3 | kVarint) && next() != 0;
+  return heading;
 }
 
 void CopyBytes(const absl::Cord& bytes, void* out) {

@@ -6,6 +6,7 @@
 #define WARPLINE_PROTO_CODEC_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,8 @@ class Attachments {
   // The content for a handle from Add or Decode. An unset field gives an empty Cord.
   absl::Cord Get(const std::string& handle) const;
 
+  bool empty() const { return contents_.empty(); }
+
  private:
   std::vector<absl::Cord> contents_;
 };
@@ -40,6 +43,23 @@ absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Mes
 
 // Serialises `message`. The result shares the attachments' memory.
 absl::Cord Encode(const google::protobuf::Message& message, const Attachments& attachments = {});
+
+// A bundle is a RunRequest or RunResponse that only carries others. Its members are decoded one by
+// one, so that each meets the same limits as if it had come alone.
+inline constexpr size_t kMaxBundled = 4096;
+bool IsBundle(const absl::Cord& wire);
+absl::StatusOr<std::vector<absl::Cord>> SplitBundle(const absl::Cord& wire);
+// The error for `bundle` beside another field, or inside a bundle.
+absl::Status NotAPlainBundle();
+// A bundle is its members one after another, each behind its prefix.
+std::string BundlePrefix(const absl::Cord& member);
+
+// The first two fields of a RunResponse as the server writes it, read without decoding the rest.
+struct ReplyHeading {
+  uint64_t tag = 0;
+  bool done = false;
+};
+ReplyHeading ReadHeading(const absl::Cord& reply);
 
 // Copies all of `bytes` to `out`.
 void CopyBytes(const absl::Cord& bytes, void* out);

@@ -26,9 +26,12 @@ warpline_library(store
           store/temporary.cc store/weight_store.cc
   PUBLIC warpline_engine OpenSSL::Crypto absl::str_format)
 
+warpline_library(shared SOURCES shared/regions.cc PUBLIC warpline_engine)
+
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cc)
 warpline_library(ops SOURCES ${operations}
-  PUBLIC warpline_store warpline_codec warpline_proto warpline_sampling_options warpline_checkpoint
+  PUBLIC warpline_shared warpline_store warpline_codec warpline_proto warpline_sampling_options
+         warpline_checkpoint
   PRIVATE warpline_backend warpline_gemm_cpu warpline_tensor_file)
 
 warpline_library(observe
@@ -37,7 +40,7 @@ warpline_library(observe
   PRIVATE PkgConfig::microhttpd nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
 
 warpline_library(rpc
-  SOURCES rpc/health.cc rpc/protocol.cc rpc/services.cc
+  SOURCES rpc/health.cc rpc/protocol.cc rpc/region_listener.cc rpc/services.cc
           rpc/inference/inputs.cc rpc/inference/models.cc rpc/inference/options.cc
           rpc/inference/outputs.cc rpc/inference/protocol.cc rpc/inference/service.cc
           rpc/inference/values.cc

@@ -140,6 +140,8 @@ void AddLimitFlags(CLI::App& app, Config& config) {
           "Input and output of all requests in progress; one gets at most half");
   AddSize(app, "--max-weights-bytes", limits.max_weights_bytes, kTebibyte,
           "The store, reserved on each device at start; one upload gets at most half");
+  AddSize(app, "--max-shared-bytes", limits.max_shared_bytes, kTebibyte,
+          "Shared memory of callers on a Unix socket; one gets at most half");
   AddCount(app, "--max-connections", limits.max_connections, 1, "Connections with calls open");
   AddCount(app, "--max-streams", limits.max_streams, 2,
            "Open calls; a connection gets at most half");

@@ -8,11 +8,13 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
 #include "server/base/random.h"
 #include "server/observe/admin_server.h"
 #include "server/ops/preload.h"
 #include "server/ops/table.h"
+#include "server/rpc/region_listener.h"
 #include "server/rpc/transport/listener.h"
 #include "tensor/status_macros.h"
 
@@ -100,9 +102,11 @@ class Server {
     WARPLINE_ASSIGN_OR_RETURN(const Address address, CheckListenFlags(config_));
     WARPLINE_ASSIGN_OR_RETURN(const std::optional<Address> admin_address, CheckAdminFlag(config_));
     WARPLINE_RETURN_IF_ERROR(Load(open_hardware));
+    regions_ = std::make_unique<Regions>(*backend_, config_.limits.max_shared_bytes);
     services_.reset(new Services{config_.limits, *backend_, config_.lanes, *engine_, *catalog_,
-                                 *screens_, admitted_, *metrics_, log_, RandomId()});
+                                 *screens_, admitted_, *regions_, *metrics_, log_, RandomId()});
     WARPLINE_ASSIGN_OR_RETURN(listener_, Listener::Start(config_, address, *services_));
+    OfferRegions(address);
     if (admin_address) WARPLINE_RETURN_IF_ERROR(StartAdmin(*admin_address));
     log_.Write(Log::Level::kInfo, "ready",
                {{"address", listener_->address()},
@@ -200,6 +204,20 @@ class Server {
     return absl::OkStatus();
   }
 
+  // Not with TLS, since the socket for regions would let in callers that have no certificate.
+  void OfferRegions(const Address& address) {
+    absl::string_view path = address.host;
+    if (!absl::ConsumePrefix(&path, "unix:") || !config_.tls.cert.empty()) return;
+    auto started = RegionListener::Start(std::string(path), *services_);
+    services_->offers_regions = started.ok();
+    if (started.ok()) {
+      region_listener_ = *std::move(started);
+    } else {
+      log_.Write(Log::Level::kWarning, "no shared memory",
+                 {{"error", std::string(started.status().message())}});
+    }
+  }
+
   absl::Status StartAdmin(const Address& address) {
     using Page = AdminServer::Page;
     const auto probe = [](bool ok) { return Page{ok, ok ? "ok\n" : "not serving\n"}; };
@@ -241,6 +259,9 @@ class Server {
          screen.candidates},
         {"warpline_pinned_memory_bytes", "Pinned host memory of the lanes.", memory.pinned_bytes},
         {"warpline_device_memory_bytes", "Device memory of lanes and store.", memory.device_bytes},
+        {"warpline_shared_regions", "Callers' regions of shared memory.", regions_->count()},
+        {"warpline_shared_bytes", "What those regions count for.", regions_->bytes()},
+        {"warpline_shared_limit_bytes", "--max-shared-bytes.", config_.limits.max_shared_bytes},
         {"warpline_connections", "Connections with calls open.", listener_->connections()},
         {"warpline_streams", "Open calls that carry tensors.", listener_->streams()},
     };
@@ -251,12 +272,14 @@ class Server {
   std::atomic<bool> failed_ = false;
   Budget admitted_;
   std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Regions> regions_;
   std::unique_ptr<WeightStore> store_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Metrics> metrics_;
   std::unique_ptr<Screens> screens_;  // Made after the engine, but its lanes use it to the end.
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Services> services_;
+  std::unique_ptr<RegionListener> region_listener_;
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<AdminServer> admin_;
 };

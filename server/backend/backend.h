@@ -16,6 +16,7 @@
 #include "kernels/head/args.h"
 #include "kernels/sampling/args.h"
 #include "kernels/screen/args.h"
+#include "server/base/claim.h"
 #include "server/base/clock.h"
 
 namespace warpline::server {
@@ -44,7 +45,7 @@ struct Buffers {
   std::byte* scratch = nullptr;  // On the device.
 };
 
-// Between staging and the memory of any of the back end's devices.
+// Between staging or pinned memory, and the memory of any of the back end's devices.
 struct Copy {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
@@ -99,6 +100,9 @@ class Backend {
   // `device` indexes devices().
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) = 0;
   virtual absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int device, int64_t bytes) = 0;
+
+  // Lets every device copy from and to this host memory while the claim lasts. Thread-safe.
+  virtual absl::StatusOr<Claim<Backend>> Pin(std::byte* start, int64_t bytes) = 0;
 };
 
 }  // namespace warpline::server

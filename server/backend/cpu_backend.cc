@@ -87,6 +87,10 @@ class CpuBackend : public Backend {
                                       [bytes](std::byte* start) { munmap(start, bytes); });
   }
 
+  absl::StatusOr<Claim<Backend>> Pin(std::byte* /*start*/, int64_t /*bytes*/) override {
+    return Claim<Backend>();
+  }
+
  private:
   kernels::ThreadPool pool_;
   std::vector<DeviceInfo> devices_;

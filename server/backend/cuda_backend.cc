@@ -169,6 +169,15 @@ class CudaBackend : public Backend {
     return std::shared_ptr<std::byte>(std::move(memory));
   }
 
+  absl::StatusOr<Claim<Backend>> Pin(std::byte* start, int64_t bytes) override {
+    WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinals_.front()));
+    WARPLINE_RETURN_IF_CUDA_ERROR(cudaHostRegister(start, bytes, cudaHostRegisterPortable));
+    return Claim<Backend>([start, ordinal = ordinals_.front()] {
+      cudaSetDevice(ordinal);
+      cudaHostUnregister(start);
+    });
+  }
+
  private:
   std::vector<int> ordinals_;
   std::vector<DeviceInfo> devices_;

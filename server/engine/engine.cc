@@ -12,6 +12,8 @@ namespace {
 constexpr std::chrono::milliseconds kLongestWatch(100);
 constexpr std::chrono::milliseconds kShortestWatch(1);
 
+thread_local int gatherings = 0;
+
 absl::Status Expired() {
   return absl::DeadlineExceededError("the deadline passed while the request waited for a lane");
 }
@@ -66,6 +68,15 @@ class Engine::Completions {
   std::vector<std::function<void()>> calls_;
 };
 
+Engine::Gathering::Gathering(Engine& engine) : engine_(engine) { ++gatherings; }
+
+Engine::Gathering::~Gathering() {
+  --gatherings;
+  Completions completions;
+  const Lock lock(engine_.mutex_);
+  engine_.Dispatch(completions);
+}
+
 Engine::Engine(std::vector<std::vector<std::unique_ptr<Stream>>> streams, EngineOptions options)
     : options_(std::move(options)),
       queue_({static_cast<int>(streams.size()), static_cast<int>(streams.front().size()),
@@ -111,7 +122,7 @@ void Engine::Submit(std::shared_ptr<Job> job, Clock::time_point deadline, Job::D
   if (!failure_.ok()) return Stop(job, failure_, completions);
   const Job& submitted = *job;
   queue_.Push(std::move(job));
-  Dispatch(completions);
+  if (gatherings == 0) Dispatch(completions);
   if (submitted.ticket_ != 0 && deadline < next_watch_) {
     next_watch_ = deadline;
     watch_.notify_one();

@@ -41,6 +41,18 @@ struct EngineStats {
 // callers bound the queue by reserving bytes first.
 class Engine {
  public:
+  // Jobs that this thread submits while one lives are only queued. They are offered to the lanes
+  // when it goes, so that they can share a launch.
+  class Gathering {
+   public:
+    explicit Gathering(Engine& engine);
+    Gathering(const Gathering&) = delete;
+    ~Gathering();
+
+   private:
+    Engine& engine_;
+  };
+
   // `streams[d]` are the lanes of device d, as many for each device.
   Engine(std::vector<std::vector<std::unique_ptr<Stream>>> streams, EngineOptions options);
 

@@ -10,6 +10,7 @@
 #include "server/ops/operand.h"
 #include "server/ops/operation.h"
 #include "server/ops/product.h"
+#include "server/ops/stager.h"
 #include "server/ops/upload.h"
 #include "tensor/status_macros.h"
 
@@ -25,8 +26,9 @@ absl::Cord CopyToCord(const std::byte* bytes, size_t size) {
 
 class GemmJob : public Job {
  public:
-  GemmJob(Operand a, std::shared_ptr<const Weights> b, const Matrix& c, bool refuse_overflow,
-          const OpContext& context)
+  // C goes to `into` if that is set, and otherwise into replies.
+  GemmJob(Operand a, std::shared_ptr<const Weights> b, const Matrix& c, SharedRange into,
+          bool refuse_overflow, const OpContext& context)
       : Job({"gemm", b.get(), {static_cast<int64_t>(c.dtype)}}, a.rows,
             {.input = b->row_bytes(),
              .output = c.row_bytes(),
@@ -36,23 +38,34 @@ class GemmJob : public Job {
         a_(std::move(a)),
         b_(std::move(b)),
         c_(c),
+        into_(std::move(into)),
         refuse_overflow_(refuse_overflow),
         emit_(context.emit),
-        last_(Range(0, 0, absl::Cord())) {}
+        last_(Range(0, into_.start ? c.rows : 0, absl::Cord())) {}
 
   std::vector<Command> Stage(Batch& batch, const Buffers& buffers) override {
     const Weights& b = *b_;
+    Stager in(buffers.input);
+    Stager out(buffers.output);
     for (Piece& piece : batch.pieces) {
-      piece.status = Of(piece).a_.CopyRows(piece.first, piece.rows, b.dtype,
-                                           buffers.input.host + piece.launch_row * b.row_bytes());
+      const GemmJob& job = Of(piece);
+      const int64_t offset = piece.launch_row * b.row_bytes();
+      // The check for overflow reads A on the host.
+      piece.status =
+          job.refuse_overflow_
+              ? job.a_.CopyRows(piece.first, piece.rows, b.dtype, buffers.input.host + offset)
+              : in.AddRows(job.a_, piece.first, piece.rows, b.dtype, offset);
       piece.status.Update(b.CheckNotRoundedAway("b"));
+      // A failed piece's rows of C come from what an earlier launch left in the buffer.
+      if (piece.status.ok() && job.DeviceDelivers(piece)) {
+        out.Bypass(piece.launch_row * c_.row_bytes(), piece.rows * c_.row_bytes(), job.Into(piece));
+      }
     }
-    if (b.rows == 0) return {};
-    std::vector<Command> commands = {
-        Copy{buffers.input.host, buffers.input.device, batch.rows * b.row_bytes()}};
+    std::vector<Command> commands;
+    if (b.rows == 0) return commands;
+    in.AddUploads(batch.rows * b.row_bytes(), commands);
     AddKernels(batch, buffers, commands);
-    commands.emplace_back(
-        Copy{buffers.output.device, buffers.output.host, batch.rows * c_.row_bytes()});
+    out.AddDownloads(batch.rows * c_.row_bytes(), commands);
     return commands;
   }
 
@@ -61,7 +74,7 @@ class GemmJob : public Job {
       const std::byte* a = buffers.input.host + piece.launch_row * b_->row_bytes();
       const std::byte* c = buffers.output.host + piece.launch_row * c_.row_bytes();
       if (piece.status.ok()) piece.status = Of(piece).CheckOverflow(piece, a, c);
-      if (piece.status.ok()) Of(piece).Deliver(piece, CopyToCord(c, piece.rows * c_.row_bytes()));
+      if (piece.status.ok()) Of(piece).Deliver(piece, c);
     }
   }
 
@@ -72,6 +85,14 @@ class GemmJob : public Job {
 
  private:
   static GemmJob& Of(const Piece& piece) { return static_cast<GemmJob&>(*piece.job); }
+
+  // Whether the piece's rows of C go straight from the device to shared memory.
+  bool DeviceDelivers(const Piece& piece) const {
+    return into_.start && !refuse_overflow_ && Stager::WorthBypassing(piece.rows * c_.row_bytes());
+  }
+  std::byte* Into(const Piece& piece) const {
+    return into_.start.get() + piece.first * c_.row_bytes();
+  }
 
   void AddKernels(const Batch& batch, const Buffers& buffers,
                   std::vector<Command>& commands) const {
@@ -123,9 +144,15 @@ class GemmJob : public Job {
     return absl::OkStatus();
   }
 
+  void Deliver(const Piece& piece, const std::byte* c) {
+    const int64_t bytes = piece.rows * c_.row_bytes();
+    if (!into_.start) return Emit(piece, CopyToCord(c, bytes));
+    if (!DeviceDelivers(piece)) std::memcpy(Into(piece), c, bytes);
+  }
+
   // Lanes finish ranges in any order, and callers get them in row order. A range counts as emitted
   // only afterwards, so no other lane can emit the next one while the lock is released.
-  void Deliver(const Piece& piece, absl::Cord data) {
+  void Emit(const Piece& piece, absl::Cord data) {
     Reply reply = Range(piece.first, piece.rows, std::move(data));
     Lock lock(mutex_);
     if (piece.first + piece.rows == rows()) {
@@ -145,6 +172,7 @@ class GemmJob : public Job {
   const Operand a_;
   const std::shared_ptr<const Weights> b_;
   const Matrix c_;
+  const SharedRange into_;
   const bool refuse_overflow_;
   const std::function<void(Reply)> emit_;
   Mutex mutex_;
@@ -176,13 +204,13 @@ bool RefusesOverflow(const v1::GemmRequest& request, const Matrix& c) {
 absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& context) {
   const v1::GemmRequest& request = run.gemm();
   if (!request.has_a()) return Invalid("a: missing; expected an [M, K] tensor");
-  WARPLINE_ASSIGN_OR_RETURN(Operand a, CheckOperand("a", request.a(), context.attachments));
+  WARPLINE_ASSIGN_OR_RETURN(Operand a, CheckOperand("a", request.a(), context.payloads));
   a.first_row = request.first_row();
 
   std::shared_ptr<const Weights> b;
   Operand sent;
   if (request.has_b()) {
-    WARPLINE_ASSIGN_OR_RETURN(sent, CheckOperand("b", request.b(), context.attachments));
+    WARPLINE_ASSIGN_OR_RETURN(sent, CheckOperand("b", request.b(), context.payloads));
   } else if (request.has_weights()) {
     WARPLINE_ASSIGN_OR_RETURN(b, context.catalog.Use(request.weights()));
   } else {
@@ -192,7 +220,12 @@ absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& contex
   WARPLINE_ASSIGN_OR_RETURN(const DType operand,
                             CheckProduct(a, request.has_b() ? "b" : "weights", shape));
   WARPLINE_ASSIGN_OR_RETURN(const Matrix c, CheckResult(request, a, operand, shape.rows));
-  WARPLINE_RETURN_IF_ERROR(context.admit(c.bytes()));
+  SharedRange into;
+  if (request.has_into()) {
+    WARPLINE_ASSIGN_OR_RETURN(into, context.payloads.Shared("into", request.into()));
+    WARPLINE_RETURN_IF_ERROR(CheckSize("into", c, into.size));
+  }
+  WARPLINE_RETURN_IF_ERROR(context.admit(request.has_into() ? 0 : c.bytes()));
 
   Work work;
   if (request.has_b()) {
@@ -202,7 +235,7 @@ absl::StatusOr<Work> PlanGemm(const v1::RunRequest& run, const OpContext& contex
     work.jobs = context.catalog.store().JobsToPlace(b->range());
     work.jobs.push_back(MakeWriteJob(std::move(sent), b));
   }
-  const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c,
+  const auto job = std::make_shared<GemmJob>(std::move(a), std::move(b), c, std::move(into),
                                              RefusesOverflow(request, c), context);
   work.jobs.push_back(job);
   work.finish = [job](const v1::Timing& timing) {

@@ -1,19 +1,48 @@
 #include "server/ops/operand.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
 #include "kernels/gemm/round.h"
 #include "tensor/file/convert.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
-#include "warpline/v1/warpline.pb.h"
 
 namespace warpline::server {
 namespace {
 
 // Slices end in the middle of elements, so f32 values pass through a block that stays in the cache.
 constexpr int64_t kBlock = 4096;
+
+// Rounds `count` elements of f32, and tells `on_run` what became of each `run` of them in turn.
+absl::Status Round(const Operand& operand, int64_t first, int64_t count, int64_t run, DType as,
+                   uint16_t* out, absl::FunctionRef<absl::Status(Rounding)> on_run) {
+  float block[kBlock];
+  Rounding rounding;
+  for (int64_t done = 0; done < count; done += kBlock) {
+    const int64_t size = std::min(kBlock, count - done);
+    operand.data.CopyTo((first + done) * sizeof(float), size * sizeof(float), block);
+    if (const auto unfit = kernels::RoundToHalf(absl::MakeConstSpan(block, size), as, out + done)) {
+      const int64_t element = operand.first_element + first + done + *unfit;
+      // The value itself stays out, since errors are logged and tensors never are.
+      return Invalid(
+          operand.field, ": the value at row ", operand.first_row + element / operand.columns,
+          ", column ", element % operand.columns, " does not fit ", DTypeName(as),
+          as == DType::kF16 ? ", whose largest is 65504; scale it down or use bf16" : "");
+    }
+    for (int64_t at = 0, length = 0; at < size; at += length) {
+      length = std::min(size - at, run - (done + at) % run);
+      rounding.kept_values = rounding.kept_values || !AllZero(as, out + done + at, length);
+      rounding.had_values =
+          rounding.had_values || rounding.kept_values || !AllZero(DType::kF32, block + at, length);
+      if ((done + at + length) % run == 0)
+        WARPLINE_RETURN_IF_ERROR(on_run(std::exchange(rounding, {})));
+    }
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -46,60 +75,45 @@ absl::StatusOr<Matrix> CheckMatrix(absl::string_view field, DType dtype,
   return Matrix{dtype, shape[0], shape[1]};
 }
 
-absl::Status Operand::CopyElements(int64_t first, int64_t count, DType as, std::byte* out) const {
-  const int64_t width = ElementBytes(dtype);
+absl::StatusOr<Rounding> Operand::CopyElements(int64_t first, int64_t count, DType as,
+                                               std::byte* out) const {
+  Rounding whole;
   if (as == dtype) {
-    CopyBytes(data.Subcord(first * width, count * width), out);
-    return absl::OkStatus();
+    data.CopyTo(first * ElementBytes(dtype), count * ElementBytes(dtype), out);
+    return whole;
   }
-  float block[kBlock];
-  for (int64_t done = 0; done < count; done += kBlock) {
-    const int64_t size = std::min(kBlock, count - done);
-    CopyBytes(data.Subcord((first + done) * width, size * width), block);
-    const std::optional<int64_t> unfit = kernels::RoundToHalf(
-        absl::MakeConstSpan(block, size), as, reinterpret_cast<uint16_t*>(out) + done);
-    if (!unfit) continue;
-    const int64_t element = first_element + first + done + *unfit;
-    // The value itself stays out, since errors are logged and tensors never are.
-    return Invalid(field, ": the value at row ", first_row + element / columns, ", column ",
-                   element % columns, " does not fit ", DTypeName(as),
-                   as == DType::kF16 ? ", whose largest is 65504; scale it down or use bf16" : "");
-  }
-  return absl::OkStatus();
+  WARPLINE_RETURN_IF_ERROR(
+      Round(*this, first, count, count, as, reinterpret_cast<uint16_t*>(out), [&](Rounding run) {
+        whole = run;
+        return absl::OkStatus();
+      }));
+  return whole;
 }
 
 absl::Status Operand::CopyRows(int64_t first, int64_t count, DType as, std::byte* out) const {
-  WARPLINE_RETURN_IF_ERROR(CopyElements(first * columns, count * columns, as, out));
-  for (int64_t i = 0; as != dtype && i < count; ++i) {
-    if (AllZero(as, out + i * columns * ElementBytes(as), columns) &&
-        HasNonZero((first + i) * columns, columns)) {
-      return RoundedAway(absl::StrCat(field, ": every value of row ", first_row + first + i), as);
-    }
-  }
-  return absl::OkStatus();
-}
-
-bool Operand::HasNonZero(int64_t first, int64_t count) const {
-  float block[kBlock];
-  for (int64_t done = 0; done < count; done += kBlock) {
-    const int64_t size = std::min(kBlock, count - done);
-    CopyBytes(data.Subcord((first + done) * sizeof(float), size * sizeof(float)), block);
-    if (!AllZero(DType::kF32, block, size)) return true;
-  }
-  return false;
+  if (as == dtype) return CopyElements(first * columns, count * columns, as, out).status();
+  uint64_t next_row = first_row + first;
+  return Round(*this, first * columns, count * columns, columns, as,
+               reinterpret_cast<uint16_t*>(out), [&](Rounding run) {
+                 const uint64_t row = next_row++;
+                 if (run.kept_values || !run.had_values) return absl::OkStatus();
+                 return RoundedAway(absl::StrCat(field, ": every value of row ", row), as);
+               });
 }
 
 absl::StatusOr<Operand> CheckOperand(absl::string_view field, const v1::Tensor& tensor,
-                                     const Attachments& attachments,
-                                     absl::Span<const DType> allowed) {
+                                     const Payloads& payloads, absl::Span<const DType> allowed) {
   WARPLINE_ASSIGN_OR_RETURN(const DType dtype, CheckDType(field, tensor.dtype(), allowed));
   WARPLINE_ASSIGN_OR_RETURN(const Matrix matrix, CheckMatrix(field, dtype, tensor.shape()));
-  absl::Cord data = attachments.Get(tensor.data());
-  if (static_cast<int64_t>(data.size()) != matrix.bytes()) {
-    return Invalid(field, ": shape ", Dimensions(matrix), " of ", DTypeName(dtype), " needs ",
-                   matrix.bytes(), " bytes, got ", data.size());
-  }
+  WARPLINE_ASSIGN_OR_RETURN(Payload data, payloads.Input(field, tensor));
+  WARPLINE_RETURN_IF_ERROR(CheckSize(field, matrix, data.size()));
   return Operand{matrix, field, std::move(data)};
+}
+
+absl::Status CheckSize(absl::string_view field, const Matrix& matrix, int64_t bytes) {
+  if (bytes == matrix.bytes()) return absl::OkStatus();
+  return Invalid(field, ": shape ", Dimensions(matrix), " of ", DTypeName(matrix.dtype), " needs ",
+                 matrix.bytes(), " bytes, got ", bytes);
 }
 
 absl::StatusOr<DType> CheckProduct(const Operand& a, absl::string_view b_field, const Matrix& b) {

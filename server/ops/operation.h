@@ -10,6 +10,7 @@
 
 #include "proto/codec.h"
 #include "server/engine/job.h"
+#include "server/ops/payload.h"
 #include "server/store/catalog.h"
 #include "server/store/screens.h"
 #include "server/store/stream_weights.h"
@@ -29,7 +30,7 @@ struct OpContext {
   Screens& screens;
   StreamWeights& stream_weights;  // The Work's `finish` may use it too.
   const std::string& connection;
-  const Attachments& attachments;
+  const Payloads payloads;
   v1::Priority priority;  // As the request states it.
   // Admits the request, with this many bytes beyond its message. An operation that runs jobs calls
   // it once, after its checks and before it allocates.

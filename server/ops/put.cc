@@ -12,7 +12,7 @@ namespace {
 absl::StatusOr<Work> PlanPut(const v1::RunRequest& run, const OpContext& context) {
   if (!run.put().has_header()) return Invalid("header: missing from an upload's first message");
   WARPLINE_ASSIGN_OR_RETURN(const UploadHeader header,
-                            CheckHeader(run.put().header(), context.attachments));
+                            CheckHeader(run.put().header(), context.payloads.attachments()));
   WeightStore& store = context.catalog.store();
   const WeightStore::Naming naming{run.put().header().name()};
   if (!naming.name.empty()) WARPLINE_RETURN_IF_ERROR(CheckName("name", naming.name));

@@ -27,9 +27,9 @@ absl::StatusOr<RowRequest> ReadRows(const Message& message, const OpContext& con
     request.options.allowed_ids.push_back({list.tokens(), list.all()});
   }
   if (message.has_allowed_tokens()) {
-    WARPLINE_ASSIGN_OR_RETURN(request.bitmask,
-                              CheckOperand("allowed_tokens", message.allowed_tokens(),
-                                           context.attachments, {DType::kI32}));
+    WARPLINE_ASSIGN_OR_RETURN(
+        request.bitmask,
+        CheckOperand("allowed_tokens", message.allowed_tokens(), context.payloads, {DType::kI32}));
     request.options.allowed_bitmask = {request.bitmask.rows, request.bitmask.columns};
   }
   return request;

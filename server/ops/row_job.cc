@@ -78,7 +78,9 @@ RowJob::RowJob(const RowRequest& request, kernels::RowOptions options, Priority 
 std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
   const auto& [host, device] = buffers.input;
-  std::vector<Command> commands = {Copy{host, device, Gather(batch, layout, host)}};
+  Stager stager(buffers.input);
+  std::vector<Command> commands;
+  stager.AddUploads(Gather(batch, layout, host, stager), commands);
   kernels::SampleArgs args;
   args.params = reinterpret_cast<const RowParams*>(device + layout.params);
   args.host_params = reinterpret_cast<const RowParams*>(host + layout.params);
@@ -137,7 +139,7 @@ RowJob::Layout RowJob::LayOut(const Batch& batch) const {
 }
 
 // Returns the bytes used.
-int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host) const {
+int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host, Stager& stager) const {
   auto* params = reinterpret_cast<RowParams*>(host + layout.params);
   auto* const masks = reinterpret_cast<uint32_t*>(host + layout.masks);
   auto* const edits = reinterpret_cast<TokenEdit*>(host + layout.edits);
@@ -146,8 +148,9 @@ int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host) cons
   int32_t listed = 0;
   for (Piece& piece : batch.pieces) {
     const RowJob& job = Of(piece);
-    piece.status = job.source_.input.CopyRows(piece.first, piece.rows, source_.staged_dtype(),
-                                              host + piece.launch_row * source_.staged_row_bytes());
+    piece.status =
+        stager.AddRows(job.source_.input, piece.first, piece.rows, source_.staged_dtype(),
+                       piece.launch_row * source_.staged_row_bytes());
     for (int64_t row = piece.first; row < piece.first + piece.rows; ++row, ++params) {
       *params = job.options_.params(row);
       params->first_listed = std::exchange(listed, listed + job.list_places_);
@@ -164,9 +167,9 @@ int64_t RowJob::Gather(Batch& batch, const Layout& layout, std::byte* host) cons
 
 // Returns false if the row has none.
 bool RowJob::WriteMask(int64_t row, uint32_t* out) const {
-  if (bitmask_.data.empty()) return options_.WriteAllowed(row, out);
+  if (bitmask_.data.size() == 0) return options_.WriteAllowed(row, out);
   const int64_t start = bitmask_.rows == 1 ? 0 : row * bitmask_.row_bytes();
-  CopyBytes(bitmask_.data.Subcord(start, mask_words_ * sizeof(uint32_t)), out);
+  bitmask_.data.CopyTo(start, mask_words_ * sizeof(uint32_t), out);
   return true;
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/sampling/options.h"
 #include "server/ops/row_source.h"
+#include "server/ops/stager.h"
 
 namespace warpline::server {
 
@@ -56,7 +57,7 @@ class RowJob : public Job {
   static RowJob& Of(const Piece& piece) { return static_cast<RowJob&>(*piece.job); }
 
   Layout LayOut(const Batch& batch) const;
-  int64_t Gather(Batch& batch, const Layout& layout, std::byte* host) const;
+  int64_t Gather(Batch& batch, const Layout& layout, std::byte* host, Stager& stager) const;
   bool WriteMask(int64_t row, uint32_t* out) const;
   absl::Status Keep(int64_t row, const kernels::RowResult& result, const kernels::TokenLogprob* top,
                     const kernels::TokenLogprob* list);

@@ -76,14 +76,14 @@ absl::Status RowSource::BadRowError(int64_t row, RowStatus status) const {
 absl::StatusOr<RowSource> CheckRows(const RowFields& fields, const OpContext& context) {
   static_assert(kMaxDimension <= kernels::kMaxVocabulary);
   RowSource source;
-  const Attachments& attachments = context.attachments;
+  const Payloads& payloads = context.payloads;
   if (fields.probs != nullptr) {
     source.kind = InputKind::kProbs;
-    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("probs", *fields.probs, attachments));
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("probs", *fields.probs, payloads));
   } else if (fields.logits != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("logits", *fields.logits, attachments));
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("logits", *fields.logits, payloads));
   } else if (fields.hidden != nullptr) {
-    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("hidden", *fields.hidden, attachments));
+    WARPLINE_ASSIGN_OR_RETURN(source.input, CheckOperand("hidden", *fields.hidden, payloads));
     if (fields.weights.empty()) {
       return Invalid("weights: missing; hidden needs the id or name of resident [V, K] weights");
     }

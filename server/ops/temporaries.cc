@@ -11,7 +11,7 @@ namespace {
 
 absl::StatusOr<Work> PlanCreate(const v1::RunRequest& run, const OpContext& context) {
   WARPLINE_ASSIGN_OR_RETURN(const UploadHeader header,
-                            CheckHeader(run.create_temporary(), context.attachments));
+                            CheckHeader(run.create_temporary(), context.payloads.attachments()));
   if (!run.create_temporary().name().empty()) return Invalid("name: a temporary cannot have one");
   if (!header.bias.empty()) WARPLINE_RETURN_IF_ERROR(context.admit(header.bias.size()));
   WARPLINE_ASSIGN_OR_RETURN(
@@ -28,9 +28,9 @@ absl::StatusOr<Work> PlanWrite(const v1::RunRequest& run, const OpContext& conte
   const v1::WriteTemporary& request = run.write_temporary();
   WARPLINE_ASSIGN_OR_RETURN(const auto temporary, context.catalog.FindTemporary(request.id()));
   WARPLINE_RETURN_IF_ERROR(context.admit(0));
-  const absl::Cord data = context.attachments.Get(request.data());
+  WARPLINE_ASSIGN_OR_RETURN(const Payload data, context.payloads.Input("data", request));
   const int64_t offset = request.offset();
-  const auto bytes = static_cast<int64_t>(data.size());
+  const int64_t bytes = data.size();
   WARPLINE_RETURN_IF_ERROR(temporary->BeginWrite(offset, bytes));
   // Ends the write when the request is over, however it ends.
   const std::shared_ptr<bool> written(new bool(false), [=](const bool* outcome) {

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
-#include "tensor/file/convert.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::server {
@@ -65,17 +64,17 @@ class WriteJob : public Job {
   std::vector<Command> Stage(Batch& batch, const Buffers& buffers) override {
     Piece& piece = batch.pieces.front();  // The only one, since no other job has this key.
     const int64_t bytes = piece.rows * ElementBytes(stored_);
-    piece.status = part_.CopyElements(piece.first, piece.rows, stored_, buffers.input.host);
-    if (hash_ != nullptr) hash_->Add(buffers.input.host, bytes);
+    const std::byte* from = buffers.input.host;
+    if (part_.data.shared() != nullptr && part_.dtype == stored_ && hash_ == nullptr) {
+      from = part_.data.shared() + piece.first * ElementBytes(stored_);
+    } else {
+      piece.status = Gather(piece, buffers.input.host);
+    }
     std::vector<Command> copies;
     if (target_ == nullptr || !piece.status.ok()) return copies;
-    if (part_.dtype != stored_) {
-      const bool kept = !AllZero(stored_, buffers.input.host, piece.rows);
-      if (kept || part_.HasNonZero(piece.first, piece.rows)) target_->NoteRounded(kept);
-    }
     const int64_t offset = start_ + (part_.first_element + piece.first) * ElementBytes(stored_);
     for (int device = 0; device < target_->devices(); ++device) {
-      copies.emplace_back(Copy{buffers.input.host, target_->data(device) + offset, bytes});
+      copies.emplace_back(Copy{from, target_->data(device) + offset, bytes});
     }
     return copies;
   }
@@ -83,6 +82,14 @@ class WriteJob : public Job {
   void Collect(Batch& /*batch*/, const Buffers& /*buffers*/) override {}
 
  private:
+  absl::Status Gather(const Piece& piece, std::byte* host) const {
+    WARPLINE_ASSIGN_OR_RETURN(const Rounding rounding,
+                              part_.CopyElements(piece.first, piece.rows, stored_, host));
+    if (hash_ != nullptr) hash_->Add(host, piece.rows * ElementBytes(stored_));
+    if (target_ != nullptr && rounding.had_values) target_->NoteRounded(rounding.kept_values);
+    return absl::OkStatus();
+  }
+
   const Operand part_;
   const DType stored_;
   const std::shared_ptr<const Weights> target_;
@@ -96,7 +103,7 @@ Jobs JobsToPrepare(WeightStore& store, const UploadHeader& header,
                    std::shared_ptr<const Weights> target) {
   Jobs jobs = store.JobsToPlace(target->range());
   if (header.stored.has_bias) {
-    const Operand bias{{DType::kF32, 1, header.stored.rows}, "bias", header.bias};
+    const Operand bias{{DType::kF32, 1, header.stored.rows}, "bias", Payload(header.bias)};
     jobs.push_back(std::make_shared<WriteJob>(bias, DType::kF32, std::move(target), nullptr,
                                               header.stored.bias_offset()));
   }
@@ -126,7 +133,8 @@ absl::StatusOr<Jobs> Upload::Append(absl::Cord bytes) {
   while (static_cast<int64_t>(pending_.size()) >= width) {
     const auto left = static_cast<int64_t>(pending_.size());
     const int64_t size = std::min(left / width, kHashedElements) * width;
-    Operand part{header_.sent, "data", pending_.Subcord(0, size), (received_ - left) / width};
+    Operand part{header_.sent, "data", Payload(pending_.Subcord(0, size)),
+                 (received_ - left) / width};
     pending_.RemovePrefix(size);
     jobs.push_back(std::make_shared<WriteJob>(std::move(part), header_.stored.dtype,
                                               room_.value_or(nullptr), hash_));
@@ -134,11 +142,7 @@ absl::StatusOr<Jobs> Upload::Append(absl::Cord bytes) {
   return jobs;
 }
 
-absl::Status Upload::CheckComplete() const {
-  if (received_ == header_.sent.bytes()) return absl::OkStatus();
-  return Invalid("data: shape ", Dimensions(header_.sent), " of ", DTypeName(header_.sent.dtype),
-                 " needs ", header_.sent.bytes(), " bytes, got ", received_);
-}
+absl::Status Upload::CheckComplete() const { return CheckSize("data", header_.sent, received_); }
 
 absl::StatusOr<StoredWeights> Upload::Publish(const WeightStore::Naming& naming) {
   if (room_.ok()) WARPLINE_RETURN_IF_ERROR((*room_)->CheckNotRoundedAway("data"));

@@ -27,6 +27,7 @@ class Call : public std::enable_shared_from_this<Call> {
     std::string connection;
     std::string request_id;   // The caller's, or one of ours.
     std::string traceparent;  // The caller's.
+    std::string regions_key;  // The caller's, and secret.
     Clock::time_point deadline;
   };
 
@@ -65,6 +66,10 @@ class Call : public std::enable_shared_from_this<Call> {
   // threads. It never runs another's task.
   virtual void Post(std::function<void()> task) = 0;
 
+  // Has a poller run `task`. A lane with many replies to make uses this, so that several threads
+  // make them, and each call's replies leave together.
+  virtual void PostToPoller(std::function<void()> task) = 0;
+
   // `also` is kept as long as the hold.
   virtual Hold Charge(int64_t bytes, Budget::Lease also) = 0;
 
@@ -73,6 +78,9 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // Keeps `hold` until the message has been written.
   virtual void Send(absl::Cord message, Hold hold) = 0;
+
+  // From now on, messages that are waiting to be written may travel as one bundle.
+  virtual void AllowBundles() = 0;
 
   // Ends the call after what has been sent. Later sends and finishes do nothing.
   virtual void Finish(absl::Status status) = 0;

@@ -15,7 +15,8 @@ struct Request {
   Attachments attachments;
   std::string label;  // What the caller knows it by, for the log.
   int64_t wire_bytes = 0;
-  absl::Status status;  // Set to fail this request alone.
+  bool bundled = false;  // Whether it came in a bundle.
+  absl::Status status;   // Set to fail this request alone.
 };
 
 // Translates one call's messages to and from those of the Run stream.
@@ -30,6 +31,9 @@ class Protocol {
   virtual ~Protocol() = default;
 
   virtual Flow flow() const = 0;
+
+  // Whether its messages are RunRequests, which can be bundles.
+  virtual bool has_bundles() const { return false; }
 
   // An error ends the call.
   virtual absl::StatusOr<Request> Translate(const absl::Cord& message) = 0;

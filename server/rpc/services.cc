@@ -5,7 +5,7 @@
 namespace warpline::server {
 
 std::vector<Metrics::OperationLabel> OperationLabels() {
-  std::vector<Metrics::OperationLabel> labels = {{kList}, {kDelete}, {kInfo}, {kOther}};
+  std::vector<Metrics::OperationLabel> labels = {{kList}, {kDelete}, {kInfo}, {kRegion}, {kOther}};
   for (const Operation& operation : Operations())
     labels.push_back({operation.name, /*timed=*/true});
   return labels;

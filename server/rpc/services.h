@@ -12,6 +12,7 @@
 #include "server/observe/metrics.h"
 #include "server/rpc/call.h"
 #include "server/rpc/limits.h"
+#include "server/shared/regions.h"
 #include "server/store/catalog.h"
 #include "server/store/screens.h"
 
@@ -21,6 +22,7 @@ namespace warpline::server {
 inline constexpr char kList[] = "list";
 inline constexpr char kDelete[] = "delete";
 inline constexpr char kInfo[] = "info";
+inline constexpr char kRegion[] = "region";
 inline constexpr char kOther[] = "other";
 
 // Those, and the names in the table.
@@ -45,11 +47,13 @@ struct Services {
   Catalog& catalog;
   Screens& screens;
   Budget& admitted;
+  Regions& regions;
   Metrics& metrics;
   const Log& log;
   const std::string replica;
   std::atomic<bool> ready = true;
   std::atomic<bool> draining = false;
+  std::atomic<bool> offers_regions = false;
 
   // Counts and logs a request. Failures and changes to the store are logged at the default level.
   void Record(const Call::Info& call, const Outcome& outcome, bool changed_store = false) const;

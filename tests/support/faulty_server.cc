@@ -115,6 +115,10 @@ class FaultyBackend : public Backend {
     return real_->Allocate(device, bytes);
   }
 
+  absl::StatusOr<Claim<Backend>> Pin(std::byte* start, int64_t bytes) override {
+    return real_->Pin(start, bytes);
+  }
+
  private:
   std::unique_ptr<Backend> real_;
   std::shared_ptr<Faults> faults_;

@@ -24,7 +24,8 @@ bool IsRequired(const ModelView& view, const Field& field) {
 
 // The weights are in the model's name, and other rows than the required ones make another model.
 bool IsOption(const Field& field) {
-  return field.name() != "weights" && (!IsTensor(field) || field.name() == kMask);
+  return field.name() != "weights" && field.name() != "into" &&
+         (!IsTensor(field) || field.name() == kMask);
 }
 
 // The inputs that set a field which is not a matrix of floats.

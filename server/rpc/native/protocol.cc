@@ -13,10 +13,12 @@ namespace {
 class RunProtocol : public Protocol {
  public:
   Flow flow() const override { return Flow::kManyRequests; }
+  bool has_bundles() const override { return true; }
 
   absl::StatusOr<Request> Translate(const absl::Cord& message) override {
     Request request;
     WARPLINE_ASSIGN_OR_RETURN(request.attachments, Decode(message, request.message));
+    if (request.message.bundle_size() > 0) return NotAPlainBundle();
     request.label = absl::StrCat(request.message.tag());
     return request;
   }

@@ -61,6 +61,8 @@ class NativeService : public Api::Service {
     limits.set_max_request_bytes(services_.admitted.largest());
     limits.set_max_weights_bytes(services_.limits.max_weights_bytes);
     limits.set_stream_window_bytes(services_.limits.stream_window_bytes());
+    if (services_.offers_regions)
+      limits.set_max_shared_bytes(services_.regions.most_for_one_caller());
     return Record(*context, {kInfo});
   }
 

@@ -28,6 +28,7 @@ OpenRequest::OpenRequest(const Request& request, const char* operation, Engine& 
       call_(call),
       on_over_(std::move(on_over)),
       tag_(request.message.tag()),
+      bundled_(request.bundled),
       deadline_(call.info().deadline),
       outcome_{.operation = operation, .tag = request.label} {
   const v1::RunRequest& run = request.message;
@@ -49,7 +50,8 @@ void OpenRequest::Advance() {
   engine_.Submit(
       steps_.front().job, deadline_,
       [this, call = call_.shared_from_this()](const absl::Status& status, const Timing& timing) {
-        call->Post([=, this] { OnJobDone(status, timing); });
+        const auto done = [=, this] { OnJobDone(status, timing); };
+        bundled_ ? call->PostToPoller(done) : call->Post(done);
       });
 }
 

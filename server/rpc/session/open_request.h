@@ -54,6 +54,7 @@ class OpenRequest {
   Call& call_;
   const OnOver on_over_;
   const uint64_t tag_;
+  const bool bundled_;
   const Clock::time_point arrival_ = Clock::now();
   Clock::time_point deadline_;
   Clock::time_point last_progress_ = arrival_;

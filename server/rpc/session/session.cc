@@ -23,9 +23,26 @@ Session::Session(Services& services, Call& call, std::unique_ptr<Protocol> proto
 
 void Session::OnMessage(const absl::Cord& message) {
   had_message_ = true;
+  if (protocol_->has_bundles() && IsBundle(message)) return OnBundle(message);
+  OnRequest(message, /*bundled=*/false);
+}
+
+void Session::OnBundle(const absl::Cord& bundle) {
+  const absl::StatusOr<std::vector<absl::Cord>> members = SplitBundle(bundle);
+  if (!members.ok()) return EndCall(members.status());
+  call_.AllowBundles();
+  // Or an idle lane would read all of the weights for the first request alone.
+  const Engine::Gathering gathering(services_.engine);
+  for (const absl::Cord& member : *members) {
+    if (call_error_.ok()) OnRequest(member, /*bundled=*/true);
+  }
+}
+
+void Session::OnRequest(const absl::Cord& message, bool bundled) {
   absl::StatusOr<Request> request = protocol_->Translate(message);
   if (!request.ok()) return EndCall(request.status());
   request->wire_bytes = static_cast<int64_t>(message.size());
+  request->bundled = bundled;
   const v1::RunRequest& run = request->message;
   const auto open = requests_.find(run.tag());
   if (open == requests_.end()) {
@@ -122,9 +139,15 @@ absl::StatusOr<Work> Session::Plan(const Operation* operation, const Request& re
       if (found != requests_.end()) Answer(tag, std::move(reply), found->second.hold);
     });
   };
-  return operation->plan(request.message, {services_.catalog, services_.screens, stream_weights_,
-                                           call_.info().connection, request.attachments,
-                                           request.message.priority(), admit, emit});
+  return operation->plan(request.message,
+                         {services_.catalog,
+                          services_.screens,
+                          stream_weights_,
+                          call_.info().connection,
+                          {request.attachments, services_.regions, call_.info().regions_key},
+                          request.message.priority(),
+                          admit,
+                          emit});
 }
 
 void Session::OnOver(OpenRequest& open, bool upload, Reply reply, const Outcome& outcome) {

@@ -32,6 +32,8 @@ class Session : public Call::Handler {
   void OnTick(const Call::Tick& tick) override;
 
  private:
+  void OnBundle(const absl::Cord& bundle);
+  void OnRequest(const absl::Cord& message, bool bundled);
   void Begin(const Request& request);
   absl::StatusOr<Work> Plan(const Operation* operation, const Request& request, OpenRequest& open);
   void OnOver(OpenRequest& open, bool upload, Reply reply, const Outcome& outcome);

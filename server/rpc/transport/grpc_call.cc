@@ -4,7 +4,9 @@
 
 #include "absl/hash/hash.h"
 #include "absl/strings/str_format.h"
+#include "proto/codec.h"
 #include "proto/grpc_bridge.h"
+#include "proto/region_socket.h"
 #include "server/base/errors.h"
 #include "server/base/random.h"
 
@@ -21,6 +23,8 @@ constexpr std::chrono::milliseconds kBetweenNotes(2);
 constexpr int64_t kTransfersAtOnce = 64;
 // Less than this since the last whole message is not a large one on its way.
 constexpr int64_t kPartOfAMessage = 1024;
+// Replies stop joining a bundle at this size, and a larger one travels alone.
+constexpr size_t kBundleBytes = size_t{1} << 20;
 
 // gRPC gives all peers on a Unix socket the same name. But each connection has its own
 // authentication context, even without TLS.
@@ -41,7 +45,7 @@ Call::Info DescribeCall(grpc::ServerContext& context) {
     return it == headers.end() ? std::string() : std::string(it->second.data(), it->second.size());
   };
   Call::Info info{ConnectionName(context), header("x-request-id"), header("traceparent"),
-                  Clock::time_point::max()};
+                  header(kRegionsKeyHeader), Clock::time_point::max()};
   if (info.request_id.empty()) info.request_id = absl::StrFormat("%016x", RandomWord());
   const auto left = context.deadline() - std::chrono::system_clock::now();
   if (left < std::chrono::years(1)) info.deadline = Clock::now() + left;
@@ -94,10 +98,20 @@ void GrpcCall::Post(std::function<void()> task) {
   if (!Enqueue({std::move(task)})) return;
   do {
     if (!RunNextTask()) return;
-  } while (NextIsBrief());
+  } while (NextIs(&Task::brief));
   // This thread may be a lane, and what came in meanwhile may be a large message to parse.
-  hand_over_.Set(&around_.queue, gpr_inf_past(GPR_CLOCK_MONOTONIC),
-                 new Completion([this, alive](bool /*ok*/) { RunAllTasks(); }));
+  HandOver();
+}
+
+void GrpcCall::PostToPoller(std::function<void()> task) {
+  const std::shared_ptr<Call> alive = shared_from_this();
+  if (Enqueue({.run = std::move(task), .makes_reply = true})) HandOver();
+}
+
+void GrpcCall::HandOver() {
+  hand_over_.Set(
+      &around_.queue, gpr_inf_past(GPR_CLOCK_MONOTONIC),
+      new Completion([this, alive = shared_from_this()](bool /*ok*/) { RunAllTasks(); }));
 }
 
 bool GrpcCall::Enqueue(Task task) {
@@ -112,16 +126,16 @@ bool GrpcCall::RunNextTask() {
   tasks_.pop_front();
   lock.unlock();
   std::exchange(task, nullptr)();
-  WriteIfWanted();
+  if (!bundles_ || !NextIs(&Task::makes_reply)) WriteIfWanted();
   ReadIfWanted();
   lock.lock();
   running_tasks_ = !tasks_.empty();
   return running_tasks_;
 }
 
-bool GrpcCall::NextIsBrief() {
+bool GrpcCall::NextIs(bool Task::* property) {
   const Lock lock(mutex_);
-  return tasks_.front().brief;
+  return !tasks_.empty() && tasks_.front().*property;
 }
 
 void GrpcCall::RunAllTasks() {
@@ -201,17 +215,16 @@ void GrpcCall::WriteIfWanted() {
   if (output_over_ || writing_since_ || (outbox_.empty() && !final_status_)) return;
   writing_since_ = Clock::now();
   Completion* written = Then(&GrpcCall::OnWritten);
-  if (outbox_.size() <= 1 && final_status_ && IsRetryable(*final_status_)) {
+  const bool has_message = !outbox_.empty();
+  const grpc::ByteBuffer message = ToByteBuffer(TakeFromOutbox());
+  if (outbox_.empty() && final_status_ && IsRetryable(*final_status_)) {
     context_.AddTrailingMetadata(kRetryable, "true");
   }
-  if (outbox_.empty()) {
+  if (!has_message) {
     output_over_ = true;
     return stream_.Finish(ToGrpcStatus(*final_status_), written);
   }
-  const grpc::ByteBuffer message = ToByteBuffer(std::move(outbox_.front().first));
   write_progress_ = ProgressMeter(kTransfersAtOnce * static_cast<int64_t>(message.Length()));
-  written_hold_ = std::move(outbox_.front().second);
-  outbox_.pop_front();
   grpc::WriteOptions options;
   if (outbox_.empty() && final_status_) {
     output_over_ = true;
@@ -220,6 +233,22 @@ void GrpcCall::WriteIfWanted() {
   // Replies from one launch then leave in one system call.
   if (!outbox_.empty()) options.set_buffer_hint();
   stream_.Write(message, options, written);
+}
+
+absl::Cord GrpcCall::TakeFromOutbox() {
+  size_t count = 0;
+  for (size_t bytes = 0; count < std::min(outbox_.size(), bundles_ ? kMaxBundled : 1); ++count) {
+    bytes += outbox_[count].first.size();
+    if (count > 0 && bytes > kBundleBytes) break;
+  }
+  absl::Cord message;
+  for (size_t i = 0; i < count; ++i, outbox_.pop_front()) {
+    auto& [next, hold] = outbox_.front();
+    if (count > 1) message.Append(BundlePrefix(next));
+    message.Append(std::move(next));
+    written_holds_.push_back(std::move(hold));
+  }
+  return message;
 }
 
 void GrpcCall::OnRead(bool ok) {
@@ -243,7 +272,7 @@ void GrpcCall::OnRead(bool ok) {
 void GrpcCall::OnWritten(bool ok) {
   writing_since_.reset();
   last_active_ = Clock::now();
-  written_hold_ = {};
+  written_holds_.clear();
   if (!ok) output_over_ = true;
 }
 

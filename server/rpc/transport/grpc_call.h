@@ -7,6 +7,7 @@
 #include <deque>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "server/base/mutex.h"
 #include "server/observe/log.h"
@@ -59,15 +60,18 @@ class GrpcCall : public Call {
   std::shared_ptr<const grpc::AuthContext> tls() const { return context_.auth_context(); }
   const Info& info() const override { return info_; }
   void Post(std::function<void()> task) override;
+  void PostToPoller(std::function<void()> task) override;
   Hold Charge(int64_t bytes, Budget::Lease also) override;
   void Greet(const std::string& key, const std::string& value) override;
   void Send(absl::Cord message, Hold hold) override;
+  void AllowBundles() override { bundles_ = true; }
   void Finish(absl::Status status) override;
 
  private:
   struct Task {
     std::function<void()> run;
-    bool brief = false;  // So short that running it costs a lane less than waking a poller.
+    bool brief = false;        // So short that running it costs a lane less than waking a poller.
+    bool makes_reply = false;  // Replies that are ready wait for this one, to travel with it.
   };
 
   // A tag that posts `method`.
@@ -77,9 +81,11 @@ class GrpcCall : public Call {
   bool Enqueue(Task task);
   // Returns whether more are waiting. If so, the caller is still the one to run them.
   bool RunNextTask();
-  bool NextIsBrief();
+  // Whether a task is waiting, and has this property.
+  bool NextIs(bool Task::* property);
   // For pollers.
   void RunAllTasks();
+  void HandOver();
 
   void ReadIfWanted();
   void EnterGate();
@@ -87,6 +93,7 @@ class GrpcCall : public Call {
   void OfferAsSmall(bool ok);
   void Read();
   void WriteIfWanted();
+  absl::Cord TakeFromOutbox();
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void OnDone(bool ok);
@@ -123,7 +130,8 @@ class GrpcCall : public Call {
   bool input_over_ = false;
 
   std::deque<std::pair<absl::Cord, Hold>> outbox_;
-  Hold written_hold_;
+  bool bundles_ = false;
+  std::vector<Hold> written_holds_;
   std::optional<Clock::time_point> writing_since_;  // Likewise.
   ProgressMeter write_progress_;
   std::optional<absl::Status> final_status_;
