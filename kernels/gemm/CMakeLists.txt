@@ -9,4 +9,9 @@ if(WARPLINE_CUDA)
     SOURCES cuda.cc mma/gemm.cc mma/kernel.cu mma/tiling.cc plan/cache.cc plan/cublas.cc
             plan/looped_memory.cc plan/planner.cc plan/trial_kernels.cu plan/trials.cc
     PUBLIC warpline_cuda absl::function_ref PRIVATE CUDA::cublasLt Threads::Threads)
+  # Hopper multiplies large tiles in groups of warps. The driver prefers this code there.
+  if("90" IN_LIST WARPLINE_CUDA_ARCHITECTURES)
+    set_source_files_properties(mma/kernel.cu PROPERTIES
+                                COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  endif()
 endif()

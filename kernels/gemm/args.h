@@ -8,7 +8,7 @@
 namespace warpline::kernels {
 
 // Sums of up to this many terms are in f32. Longer ones would drift too far where their terms
-// cancel, so they are in f64, and are then rounded to f32.
+// cancel, so they are kept more precisely, and are rounded to f32 at the end.
 inline constexpr int64_t kMaxF32SumK = 16384;
 
 // C = A·Bᵀ. An element's bits depend on its row of A and its row of B alone.

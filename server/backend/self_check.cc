@@ -210,10 +210,11 @@ void FillForCheck(std::byte* out, int64_t count, DType dtype, float low, float w
 }
 
 absl::Status CheckGemm(Stream& stream, Stream& reference) {
-  // The wide shapes reach the warp tiles that only a full GPU selects. The last sums in f64.
+  // The wide shapes reach the warp tiles that only a full GPU selects. The last two have the two
+  // kinds of long sum.
   constexpr int64_t kShapes[][3] = {
-      {1, 1024, 2048}, {30, 256, 512},   {300, 384, 256},  {7, 131, 77},
-      {1, 16384, 512}, {32, 16384, 512}, {65, 16384, 512}, {9, 40, kernels::kMaxF32SumK + 8}};
+      {1, 1024, 2048},  {30, 256, 512},   {300, 384, 256},  {7, 131, 77},   {1, 16384, 512},
+      {32, 16384, 512}, {65, 16384, 512}, {65, 32000, 128}, {9, 40, 28672}, {9, 40, 40000}};
   for (const auto& [m, n, k] : kShapes) {
     for (const DType operand : {DType::kF16, DType::kBF16}) {
       const DType result = (m + static_cast<int>(operand)) % 2 == 0 ? operand : DType::kF32;

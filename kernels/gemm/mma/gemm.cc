@@ -17,6 +17,7 @@ absl::StatusOr<DeviceLimits> CurrentDeviceLimits() {
       cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(
       &limits.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  WARPLINE_RETURN_IF_CUDA_ERROR(DescribeMmaKernels(limits));
   return limits;
 }
 
@@ -68,12 +69,18 @@ absl::Status MmaGemm::RunInPanels(const GemmArgs& args, void* workspace,
 
 absl::Status MmaGemm::RunAligned(const GemmArgs& args, cudaStream_t stream,
                                  const uint32_t* only_if) const {
-  const Tiling tiling = ChooseTiling(args.m, args.n, limits_, only_if != nullptr);
-  WARPLINE_ASSIGN_OR_RETURN(const OperandMap a, Map(args.a, args.m, args.k, tiling.rows()));
-  WARPLINE_ASSIGN_OR_RETURN(const OperandMap b, Map(args.b, args.n, args.k, tiling.columns()));
-  const int one_wave = limits_.shared_bytes / tiling.shared_bytes() * limits_.multiprocessors;
-  const Condition condition = only_if == nullptr ? Condition() : Condition{only_if, one_wave};
-  WARPLINE_RETURN_IF_CUDA_ERROR(LaunchMmaKernel(args, tiling, a, b, condition, stream));
+  const Variant variant = only_if != nullptr ? Variant::kConditional : VariantFor(args.k);
+  const Tiling tiling = ChooseTiling(args.m, args.n, limits_, variant);
+  MmaLaunch launch{variant, tiling, limits_.has_copy_engine};
+  if (limits_.has_copy_engine) {
+    WARPLINE_ASSIGN_OR_RETURN(launch.a, Map(args.a, args.m, args.k, tiling.rows()));
+    WARPLINE_ASSIGN_OR_RETURN(launch.b, Map(args.b, args.n, args.k, tiling.columns()));
+  }
+  if (only_if != nullptr) {
+    launch.only_if = only_if;
+    launch.blocks_across = limits_.shared_bytes / tiling.shared_bytes() * limits_.multiprocessors;
+  }
+  WARPLINE_RETURN_IF_CUDA_ERROR(LaunchMmaKernel(args, launch, stream));
   return absl::OkStatus();
 }
 

@@ -20,26 +20,39 @@ constexpr Tiling kForOneWave[] = {{0, 1, 1, 4}, {0, 1, 2, 4}, {1, 1, 2, 4}, {0, 
 // start and end hide behind the others' work.
 constexpr Tiling kForManyWaves[] = {{2, 1, 2, 3}, {3, 1, 2, 2}, {4, 1, 4, 4}, {4, 2, 4, 6}};
 
-// For 33 to 64 rows. Its tiles are narrower, so that blocks which take several end closer together.
+// From 33 rows. Its tiles are narrower, so that blocks which take several end closer together.
 constexpr Tiling kForConditional = {3, 2, 2, 3};
 
-Tiling Preferred(int64_t m, int64_t n, int multiprocessors, bool conditional) {
-  for (const Tiling& tiling : kForOneWave) {
-    const bool half_empty = tiling.rows() >= 2 * std::max<int64_t>(m, 16);
-    const int64_t blocks = DivideUp(m, tiling.rows()) * DivideUp(n, tiling.columns());
-    if (!half_empty && blocks <= multiprocessors) return tiling;
-  }
-  if (conditional && m > 32 && m <= kForConditional.rows()) return kForConditional;
-  return *std::find_if(std::begin(kForManyWaves), std::end(kForManyWaves) - 1,
-                       [m](const Tiling& tiling) { return m <= tiling.rows(); });
+// A tile of twice the size takes only kWidestCost times as long, but more of a last wave is idle.
+constexpr Tiling kWidest = {5, 2, 4, 4};
+constexpr double kWidestCost = 1.6;
+
+// With the stages that there is room for.
+Tiling Fitted(Tiling tiling, const DeviceLimits& limits) {
+  while (tiling.shared_bytes() > limits.shared_bytes) --tiling.stages;
+  return tiling;
 }
 
 }  // namespace
 
-Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, bool conditional) {
-  Tiling tiling = Preferred(m, n, limits.multiprocessors, conditional);
-  while (tiling.shared_bytes() > limits.shared_bytes) --tiling.stages;
-  return tiling;
+Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant) {
+  const auto waves = [&](const Tiling& tiling) {
+    return DivideUp(DivideUp(m, tiling.rows()) * DivideUp(n, tiling.columns()),
+                    limits.multiprocessors);
+  };
+  for (const Tiling& wanted : kForOneWave) {
+    const Tiling tiling = Fitted(wanted, limits);
+    const bool half_empty = tiling.rows() >= 2 * std::max<int64_t>(m, 16);
+    // With one stage, copying and multiplying would take turns.
+    if (!half_empty && waves(tiling) == 1 && tiling.stages > 1) return tiling;
+  }
+  if (variant == Variant::kConditional && m > 32) return Fitted(kForConditional, limits);
+  const Tiling& tiling = *std::find_if(std::begin(kForManyWaves), std::end(kForManyWaves) - 1,
+                                       [m](const Tiling& t) { return m <= t.rows(); });
+  const bool widest_pays = limits.has_groups && kWidest.warp().ExistsAs(variant) &&
+                           tiling.rows() == kWidest.rows() &&
+                           kWidestCost * waves(kWidest) < waves(tiling);
+  return Fitted(widest_pays ? kWidest : tiling, limits);
 }
 
 }  // namespace warpline::kernels

@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/gemm/args.h"
+
 namespace warpline::kernels {
 
 // Operands travel in slabs: 64 elements of K from each row of a block's tile.
@@ -15,14 +17,48 @@ inline constexpr int kSlabAlignment = 1024;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxMultiplyingWarps = 8;
 
+// The copy engine needs one thread to feed it. Without one, it takes four warps to keep enough
+// loads in flight.
+constexpr int CopyingWarps(bool has_copy_engine) { return has_copy_engine ? 1 : 4; }
+
+// The forms in which the kernel is compiled.
+enum class Variant {
+  kPlain,        // One chain of f32 additions for each element.
+  kConditional,  // The same, in a launch that may turn out not to be needed.
+  kCarried,      // Short chains, each of which is carried into a total that loses next to nothing.
+  kF64,
+};
+
+// Up to this K, the truncation in the short chains adds up to less than 0.01 for operands up to 1.
+inline constexpr int64_t kMaxCarriedK = 32768;
+
+constexpr Variant VariantFor(int64_t k) {
+  if (k <= kMaxF32SumK) return Variant::kPlain;
+  return k <= kMaxCarriedK ? Variant::kCarried : Variant::kF64;
+}
+
+// Warps with this many rows always stand kGroupWarps side by side, so that on Hopper they can
+// multiply as one group.
+inline constexpr int kGroupRows = 64;
+inline constexpr int kGroupWarps = 4;
+
 // A warp's share of C, and the slabs in a pipeline stage. Each is one compiled kernel.
 struct WarpTile {
   int rows;
   int columns;
   int slabs;
+
+  // A warp on its own is slower with the largest tile than with the next.
+  constexpr bool needs_group() const { return columns == 64; }
+
+  // Only plain sums leave registers for the largest, and a conditional launch has few rows.
+  constexpr bool ExistsAs(Variant variant) const {
+    if (variant == Variant::kConditional) return rows < kGroupRows;
+    return variant == Variant::kPlain || !needs_group();
+  }
 };
-inline constexpr std::array<WarpTile, 5> kWarpTiles = {
-    {{16, 16, 4}, {32, 16, 4}, {16, 32, 2}, {32, 32, 2}, {64, 32, 1}}};
+inline constexpr std::array<WarpTile, 6> kWarpTiles = {
+    {{16, 16, 4}, {32, 16, 4}, {16, 32, 2}, {32, 32, 2}, {64, 32, 1}, {64, 64, 1}}};
 
 struct Tiling {
   int kernel;  // An index into kWarpTiles.
@@ -41,10 +77,14 @@ struct Tiling {
 struct DeviceLimits {
   int multiprocessors;
   int shared_bytes;  // The most that a block can have.
+  // What the kernel's code for this device uses. It may have been written for an older one.
+  bool has_copy_engine = false;
+  bool has_groups = false;
 };
 
-// A `conditional` launch has one wave of blocks, each of which takes several tiles.
-Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, bool conditional = false);
+// A conditional launch has one wave of blocks, each of which takes several tiles.
+Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits,
+                    Variant variant = Variant::kPlain);
 
 }  // namespace warpline::kernels
 

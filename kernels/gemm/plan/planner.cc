@@ -75,7 +75,7 @@ absl::StatusOr<bool> MatchesOurKernel(const GemmPlan& plan, const GemmArgs& shap
 
 bool WorthPlanning(const GemmArgs& shape) {
   // Smaller sizes leave little to win and too few sums to judge by. Rows that do not start on
-  // multiples of 16 bytes get cuBLASLt's slowest kernels. It has none that sum in f64.
+  // multiples of 16 bytes get cuBLASLt's slowest kernels. It has none for our long sums.
   return shape.n >= 64 && shape.k >= 64 && shape.k % 8 == 0 && shape.k <= kMaxF32SumK;
 }
 

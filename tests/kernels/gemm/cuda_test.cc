@@ -49,19 +49,26 @@ DeviceMemory Upload(const TestLane& lane, const Operand& operand) {
 // Claiming fewer multiprocessors makes a small product take the tilings of large ones.
 void ExpectSameBitsFromEveryTiling(DType dtype, int64_t k) {
   const Operand a = Operand::Random(dtype, 130, k, 1);
-  const Operand b = Operand::Random(dtype, 141, k, 2);
+  const Operand b = Operand::Random(dtype, 250, k, 2);
   const Product whole = GemmBackend::Cuda(false)->Multiply(a, b, {.f32 = true});
   ExpectProduct(whole, a, b);
   const TestLane lane;
   const DeviceMemory left = Upload(lane, a);
   const DeviceMemory right = Upload(lane, b);
+  const kernels::Variant variant = kernels::VariantFor(k);
   std::set<std::tuple<int, int, int, int>> seen;
   kernels::DeviceLimits limits = kernels::CurrentDeviceLimits().value();
   for (limits.multiprocessors = 1; limits.multiprocessors < 10; ++limits.multiprocessors) {
     const kernels::MmaGemm gemm = kernels::MmaGemm::Create(limits).value();
-    for (const auto& [m, n] :
-         {std::pair(3, 141), {20, 141}, {50, 141}, {130, 141}, {3, 125}, {20, 125}, {50, 125}}) {
-      const auto [kernel, down, across, stages] = kernels::ChooseTiling(m, n, limits);
+    for (const auto& [m, n] : {std::pair(3, 141),
+                               {20, 141},
+                               {50, 141},
+                               {130, 250},
+                               {130, 141},
+                               {3, 125},
+                               {20, 125},
+                               {50, 125}}) {
+      const auto [kernel, down, across, stages] = kernels::ChooseTiling(m, n, limits, variant);
       if (!seen.emplace(kernel, down, across, stages).second) continue;
       const GemmArgs args{
           .operand = dtype, .a = left.get(), .b = right.get(), .m = m, .n = n, .k = k};
@@ -69,7 +76,9 @@ void ExpectSameBitsFromEveryTiling(DType dtype, int64_t k) {
           << "kernel " << kernel << " with " << down << "x" << across << " warps";
     }
   }
-  EXPECT_EQ(seen.size(), 15);
+  // Some tilings need more shared memory than the smallest cards have.
+  const bool has_widest = limits.has_groups && variant == kernels::Variant::kPlain;
+  EXPECT_GE(seen.size(), limits.shared_bytes < 128 << 10 ? 14 : has_widest ? 16 : 15);
 }
 
 TEST_F(CudaGemmTest, EveryTilingGivesTheSameBits) {
@@ -77,9 +86,34 @@ TEST_F(CudaGemmTest, EveryTilingGivesTheSameBits) {
   ExpectSameBitsFromEveryTiling(DType::kBF16, 1283);
 }
 
-TEST_F(CudaGemmTest, EveryTilingSumsAlikeInF64) {
+TEST_F(CudaGemmTest, EveryTilingCarriesAlike) {
   ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxF32SumK + 8);
   ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxF32SumK + 1);
+}
+
+TEST_F(CudaGemmTest, EveryTilingSumsAlikeInF64) {
+  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxCarriedK + 8);
+  ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxCarriedK + 1);
+}
+
+// With constant operands, every truncation leans the same way. Only half of K is filled, since a
+// sum needs the other half to cancel, and one that does not cancel is allowed 1% of its size.
+TEST_F(CudaGemmTest, TheLongestCarriedSumsOfConstantsDoNotDrift) {
+  constexpr int64_t kTerms = kernels::kMaxCarriedK / 2;
+  constexpr int kConstants = 128;
+  const auto constant = [](int i) { return 1 - i * 0x1p-11; };
+  std::vector<std::vector<float>> rows;
+  for (int i = 0; i < kConstants; ++i) rows.emplace_back(kTerms, constant(i)).resize(2 * kTerms);
+  const Operand operand = Operand::Of(DType::kF16, rows);
+  const Product c = GemmBackend::Cuda(false)->Multiply(operand, operand, {.f32 = true});
+  double worst = 0;
+  for (int i = 0; i < kConstants * kConstants; ++i) {
+    const double sum = kTerms * constant(i / kConstants) * constant(i % kConstants);
+    const double error = std::abs(c.values[i] - sum);
+    if (!(error <= worst)) worst = error;
+  }
+  RecordProperty("worst", std::to_string(worst));
+  EXPECT_LE(worst, 0.01);
 }
 
 TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {

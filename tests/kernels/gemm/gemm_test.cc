@@ -104,7 +104,7 @@ TEST_P(GemmTest, MatchesFloat64AtTheLongestSumsInF32) {
 TEST_P(GemmTest, LongSumsThatCancelDoNotDrift) {
   std::mt19937 random(5);
   std::uniform_real_distribution<float> near_one(0.5, 1);
-  for (const int64_t k : {16386, 28672, 65536, 300002, 1 << 20}) {
+  for (const int64_t k : {16386, 28672, 32768, 65536, 300002, 1 << 20}) {
     for (const DType dtype : kOperandTypes) {
       const auto rounded = [&](float value) {
         return HalfToFloat(dtype, FloatToHalf(dtype, value));
@@ -187,6 +187,25 @@ TEST_P(GemmTest, NanAndInfinityStayInTheirRowAndColumn) {
     EXPECT_EQ((std::vector{c[0], c[1], c[4], c[5]}),
               (std::vector{6.F, kInfinity, 15.F, kInfinity}));
     EXPECT_TRUE(std::isnan(c[2]) && std::isnan(c[3]));
+  }
+}
+
+TEST_P(GemmTest, LongSumsKeepInfinitiesAndOverflow) {
+  for (const int64_t k : {28672, 70000}) {
+    const auto row = [k](float first, float middle) {
+      std::vector<float> values(k, 1);
+      values.front() = first;
+      values[k / 2] = middle;
+      return values;
+    };
+    const Operand a = Operand::Of(DType::kBF16, {row(1, 1)});
+    const Operand b = Operand::Of(
+        DType::kBF16, {row(kInfinity, 1), row(1, -kInfinity), row(0x1p127F, 0x1p127F),
+                       row(-0x1p127F, -0x1p127F), row(0x1p127F, 1), row(kInfinity, -kInfinity)});
+    std::vector<float> c = backend_->Multiply(a, b, {.f32 = true}).values;
+    EXPECT_TRUE(std::isnan(c.back()));
+    c.pop_back();
+    EXPECT_EQ(c, (std::vector{kInfinity, -kInfinity, kInfinity, -kInfinity, 0x1p127F})) << k;
   }
 }
 

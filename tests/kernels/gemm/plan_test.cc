@@ -29,15 +29,28 @@ TEST(GemmsMustTakeTurnsTest, OnlyOnTensorMemoryGpusWithAnAffectedCublas) {
   for (const size_t sound : {120604, 130300, 140000}) EXPECT_FALSE(GemmsMustTakeTurns(10, sound));
 }
 
+void ExpectTilingFits(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant) {
+  const Tiling tiling = ChooseTiling(m, n, limits, variant);
+  EXPECT_TRUE(tiling.shared_bytes() <= limits.shared_bytes && tiling.warp().ExistsAs(variant) &&
+              tiling.warps_down * tiling.warps_across <= kMaxMultiplyingWarps &&
+              (tiling.warp().rows < kGroupRows || tiling.warps_across == kGroupWarps) &&
+              (limits.has_groups || !tiling.warp().needs_group()) && tiling.stages >= 2 &&
+              tiling.stages <= kMaxStages && DivideUp(n, tiling.columns()) <= 65535)
+      << m << "x" << n << " with " << limits.shared_bytes << " bytes";
+}
+
 TEST(ChooseTilingTest, FitsTheDevice) {
-  for (const DeviceLimits limits : {DeviceLimits{132, 232448}, {148, 232448}, {16, 101376}}) {
-    for (int64_t m = 1; m < 300; ++m) {
+  for (const DeviceLimits limits : {DeviceLimits{132, 232448, true, true},
+                                    {148, 232448},
+                                    {108, 166912},
+                                    {14, 166912},
+                                    {58, 101376}}) {
+    for (int64_t m = 1; m < 3000 && !HasFailure(); m += m / 16 + 1) {
       for (int64_t n = 1; n <= 1 << 20; n += n / 8 + 1) {
-        const Tiling tiling = ChooseTiling(m, n, limits);
-        ASSERT_LE(tiling.shared_bytes(), limits.shared_bytes) << m << "x" << n;
-        ASSERT_LE(tiling.warps_down * tiling.warps_across, kMaxMultiplyingWarps) << m << "x" << n;
-        ASSERT_TRUE(tiling.stages >= 1 && tiling.stages <= kMaxStages) << m << "x" << n;
-        ASSERT_LE(DivideUp(n, tiling.columns()), 65535) << m << "x" << n;
+        for (const Variant variant :
+             {Variant::kPlain, Variant::kConditional, Variant::kCarried, Variant::kF64}) {
+          ExpectTilingFits(m, n, limits, variant);
+        }
       }
     }
   }
