@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import subprocess
+import sys
+import textwrap
 import threading
 
 import warpline
+from harness import ROOT
 
 FORMS = ["blocking", "asyncio"]
 _STARTING = threading.Lock()
@@ -34,6 +38,7 @@ class _Awaited:
 
     def __init__(self, client):
         self._client = client
+        self.shared_array = client.shared_array
         _loop()
 
     def __getattr__(self, name):
@@ -48,6 +53,19 @@ class _Awaited:
             yield version
         finally:
             wait_for(held.__aexit__(None, None, None))
+
+
+def run_program(text, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(text), *map(str, arguments)]
+    environment = {"PYTHONPATH": str(ROOT / "client/python")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def leave_all_to_grpcio(monkeypatch):
+    """Clients then open no sockets of their own, as when they are behind a proxy."""
+    monkeypatch.setattr("warpline._pool.endpoint_of", lambda target: None)
 
 
 def connect(form, target, **options):

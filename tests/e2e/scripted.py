@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import queue
 import threading
 from typing import NamedTuple
 
@@ -29,9 +30,10 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
         self.requests = []  # SampleRequests, and the PutTensorRequests that carry data.
         self.priorities = []  # Of those that came on a Run stream.
         self.unary_calls = 0
+        self.bundles = []  # How many requests each had.
         self.peers = set()
         self.metadata = None
-        self.ended = threading.Event()
+        self.ended = threading.Event()  # A call has, or a request was cancelled.
 
     def fail_with(self, *failures):
         left = list(failures)
@@ -64,10 +66,27 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
             self._abort(context, failure)
         return self._tokens(request)
 
+    def _each_of(self, messages):
+        """Reads ahead on another thread, so that a cancellation is seen while `fail` waits."""
+        arrived = queue.SimpleQueue()
+
+        def read():
+            with contextlib.suppress(grpc.RpcError):
+                for message in messages:
+                    self.bundles += [len(message.bundle)] if message.bundle else []
+                    for request in message.bundle or [message]:
+                        if request.HasField("cancel"):
+                            self.ended.set()
+                        arrived.put(request)
+            arrived.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        return iter(arrived.get, None)
+
     def Run(self, requests, context):
         """Takes samples, and uploads of one piece."""
         context.send_initial_metadata([("warpline-replica", "scripted")])
-        for request in requests:
+        for request in self._each_of(requests):
             if not request.HasField("sample") and not request.put.data:
                 continue
             self.priorities.append(request.priority)

@@ -4,9 +4,6 @@ import asyncio
 import contextlib
 import pickle
 import random
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 
@@ -14,9 +11,9 @@ import grpc
 import numpy as np
 import pytest
 import warpline
-from harness import ROOT, wait_until
-from python_clients import FORMS, connect
-from scenarios import in_background, one_hot, paused, served, target_of, within
+from harness import wait_until
+from python_clients import FORMS, connect, leave_all_to_grpcio, run_program
+from scenarios import in_background, paused, served, target_of, within
 from scripted import BUSY, Failure
 from warpline import _wire
 from warpline._replicas import census
@@ -25,14 +22,6 @@ from warpline.v1 import warpline_pb2 as pb
 PROBS = np.ones((12, 4), np.float32)
 
 both_forms = pytest.mark.parametrize("form", FORMS)
-
-
-def run_program(text, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(text), *map(str, arguments)]
-    environment = {"PYTHONPATH": str(ROOT / "client/python")}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @both_forms
@@ -48,18 +37,6 @@ def test_an_error_says_whether_it_may_pass_and_can_be_pickled(form, method, scri
         copy = pickle.loads(pickle.dumps(raised.value))
         assert (type(copy), str(copy)) == (type(raised.value), str(raised.value))
         assert (copy.code, copy.retryable) == (failure.code, failure.retryable)
-
-
-@both_forms
-def test_large_calls_leave_half_of_a_servers_receive_slots(form, scripted):
-    """A slot is for a unary request. The other 16 ranges must come on streams, without waiting."""
-    together = threading.Barrier(24, timeout=30)
-    scripted.fail = lambda request: together.wait() < 0
-    probs = one_hot(8, 2**15)
-    with connect(form, scripted.target, piece_bytes=probs[0].nbytes) as client:
-        for call in [in_background(client.sample, probs) for _ in range(3)]:
-            assert call.result().tokens.tolist() == list(range(8))
-    assert scripted.unary_calls == 8
 
 
 def test_a_fork_gets_a_working_client_or_a_clear_error(server):
@@ -198,6 +175,7 @@ def test_framing_agrees_with_protobuf():
 
 
 def test_a_replica_that_freezes_while_another_is_looked_into(start_server, monkeypatch):
+    leave_all_to_grpcio(monkeypatch)
     servers = [start_server() for _ in range(3)]
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(warpline.Client(target_of(servers), connections=1))

@@ -93,7 +93,7 @@ def test_it_works_with_its_oldest_dependencies(bin_dir, tmp_path):
     needed = ["--requirement", ROOT / "tests/requirements.txt"]
     run(tmp_path / "bin/pip", "install", "--only-binary", ":all:", *oldest, *needed)
     folder = Path(__file__).parent
-    topics = ("", "_connections", "_faults", "_heads", "_options", "_scores")
+    topics = ("", "_connections", "_faults", "_heads", "_lines", "_options", "_scores", "_shared")
     suites = [folder / f"test_python{topic}.py" for topic in topics]
     suites += [*folder.glob("test_scenarios*.py"), "-k", "not cpp"]
     environment = {**os.environ, "WARPLINE_BIN": str(bin_dir)}

@@ -26,13 +26,17 @@ NUMPY_TYPES: dict[int, np.dtype[Any]] = {
 _WIRE_TYPES = {np.float32: pb.D_TYPE_F32, np.float16: pb.D_TYPE_F16, BFLOAT16.type: pb.D_TYPE_BF16}
 
 # Keeps a range of short rows under the server's row limit, and its reply small.
-_MAX_RANGE_ROWS = 4096
+MAX_RANGE_ROWS = 4096
 
 
 def _torch_of(value: object) -> Any:
     """The torch module if `value` is a tensor, else None. Never imports it."""
     torch = sys.modules.get("torch")
     return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def is_tensor(value: object) -> bool:
+    return _torch_of(value) is not None
 
 
 def gradients_are_on() -> bool:
@@ -141,14 +145,14 @@ class Rows:
         # Reshaping a view such as hidden[:, :-1] would copy it.
         if array.ndim == 1 or (array.ndim > 2 and array.flags.c_contiguous):
             array = array.reshape(self.shape)
-        self._array = array
+        self.array = array
 
     def __getitem__(self, rows: slice) -> Array:
         """A matrix with a wire type."""
-        if self._array.ndim == 2:
-            part = self._array[rows]
+        if self.array.ndim == 2:
+            part = self.array[rows]
         else:
-            part = self._array[np.unravel_index(np.arange(rows.start, rows.stop), self.leading)]
+            part = self.array[np.unravel_index(np.arange(rows.start, rows.stop), self.leading)]
         return _narrow(self._name, part, operand=self._operand)
 
 
@@ -187,19 +191,21 @@ def row_size(matrix: Array) -> int:
     return int(matrix.shape[1] * matrix.itemsize)
 
 
-def cut(rows: int, row_bytes: int, piece_bytes: int) -> list[slice]:
+def cut(
+    rows: int, row_bytes: int, piece_bytes: int, most_rows: int = MAX_RANGE_ROWS
+) -> list[slice]:
     """Ranges of at most `piece_bytes`, or of one row. Zero rows give one empty range."""
-    step = min(max(piece_bytes // max(row_bytes, 1), 1), _MAX_RANGE_ROWS)
+    step = min(max(piece_bytes // max(row_bytes, 1), 1), most_rows)
     if rows <= step:
         return [slice(0, rows)]
     return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
-def cut_uneven(sizes: Array, piece_bytes: int) -> list[slice]:
+def cut_uneven(sizes: Array, piece_bytes: int, most_rows: int) -> list[slice]:
     """As `cut`, for at least one row, where each has its own size."""
     totals = np.concatenate([[0], np.cumsum(sizes)])
     ranges = [slice(0, 0)]
     while (first := ranges[-1].stop) < len(sizes):
         fits = int(np.searchsorted(totals, totals[first] + piece_bytes, "right")) - 1
-        ranges.append(slice(first, min(max(fits, first + 1), first + _MAX_RANGE_ROWS)))
+        ranges.append(slice(first, min(max(fits, first + 1), first + most_rows)))
     return ranges[1:]

@@ -1,5 +1,6 @@
 """One call of the public API: its deadline, its retries and its workers."""
 
+import concurrent.futures
 import functools
 import heapq
 import math
@@ -8,7 +9,7 @@ import random
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from warpline._errors import DeadlineExceededError, Error, InvalidArgumentError, should_retry
 from warpline._pool import Pool
@@ -30,7 +31,7 @@ class Call:
             timeout = math.inf
         elif not isinstance(timeout, (float, int, numbers.Real)) or math.isnan(timeout):
             raise InvalidArgumentError(f"timeout: {timeout!r} is not a number of seconds")
-        pool.check_usable()
+        pool.begin_call()
         if timeout <= 0:
             raise DeadlineExceededError(f"the timeout of {timeout} s passed before the call began")
         self.pool = pool
@@ -44,21 +45,27 @@ class Call:
         if left <= seconds:
             raise DeadlineExceededError(f"the timeout passed while waiting: {reason}")
 
+    async def wait(self, future: "concurrent.futures.Future[Any]", seconds: float) -> None:
+        """Returns when `future` is done, or after `seconds`."""
+        await self.runtime.wait(future, max(min(seconds, self.deadline - time.monotonic()), 0))
+        self.pool.check_usable()
+        if time.monotonic() >= self.deadline:
+            raise DeadlineExceededError("the timeout passed with no answer")
+
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        backoff = Backoff(self)
+        backoff = None
         while True:
             try:
                 return await attempt()
             except Error as error:
+                backoff = backoff or Backoff(self)
                 await backoff.pause_or_raise(error)
 
     async def gather(self, workers: Sequence[Worker]) -> None:
-        try:
-            await self.runtime.gather(workers)
-        except BaseException:
-            # Ctrl-C reaches only the caller's thread. This stops the others.
+        def stop() -> None:
             self.deadline = -math.inf
-            raise
+
+        await self.runtime.gather(workers, stop)
 
     async def spread(
         self, tasks: Sequence[T], workers: Sequence[Callable[[T], Awaitable[None]]]

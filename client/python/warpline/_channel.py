@@ -10,10 +10,9 @@ from typing import Any
 
 from warpline._runtime import Runtime
 
-_SHAPES = {"Run": "stream_stream", "Gemm": "unary_stream"}
 _ROW_METHODS = ("Sample", "Score", "Top")
 # An empty socket takes this much at once, even if its peer has stopped reading.
-_SOCKET_ROOM = 48 << 10
+SOCKET_ROOM = 48 << 10
 
 
 class Channel:
@@ -30,16 +29,19 @@ class Channel:
         self.suspect = False  # An RPC ended unanswered, and the watchdog has yet to look.
 
     def start(self, name: str, request: Any, options: dict[str, Any]) -> Any:
-        """Starts an RPC with raw bytes as its messages, and returns gRPC's object for it."""
+        """Starts an RPC with raw bytes as its messages, and returns gRPC's object for it.
+
+        A unary request has at most SOCKET_ROOM of them.
+        """
         if name not in self._methods:
-            make = getattr(self._grpc, _SHAPES.get(name, "unary_unary"))
+            make = self._grpc.stream_stream if name == "Run" else self._grpc.unary_unary
             self._methods[name] = make(f"/warpline.v1.WarplineService/{name}")
         method = self._methods[name]
-        if name in _SHAPES:
+        if name == "Run":
             return method(request, **options)
         if name not in _ROW_METHODS:
             return self._runtime.start_unary(method, request, options)
-        can_stick = len(request) > _SOCKET_ROOM or len(self.rpcs) > 1 or self._may_hold_data
+        can_stick = len(self.rpcs) > 1 or self._may_hold_data
         return self._runtime.start_quickly(method, request, options, self._grpc, can_stick)
 
     def note_unanswered(self) -> None:
@@ -50,4 +52,6 @@ class Channel:
 
 
 class Route:
-    channel: Channel | None = None
+    def __init__(self, index: int = 0) -> None:
+        self.index = index  # Which of the client's `connections` it is.
+        self.channel: Channel | None = None

@@ -4,10 +4,10 @@ import builtins
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Set
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from warpline._arrays import Array, Rows, like, wire_type
 from warpline._call import Call
@@ -18,10 +18,12 @@ from warpline._operands import name_of, refuse_gradients, right_operand, run_row
 from warpline._options import LogitBias, LogprobsMode, PerRow, check_first_row
 from warpline._pool import Pool
 from warpline._put import put
+from warpline._quick import sample_quickly
 from warpline._replicas import ask_each
 from warpline._results import SampleResult, ScoreResult, TopResult
 from warpline._rpc import unary
 from warpline._runtime import Asyncio, Blocking, Runtime, run
+from warpline._shared.memory import new_array
 from warpline._tls import Tls
 from warpline._watchdog import Watchdog
 from warpline._weights import Source, Weights, describe_listed
@@ -55,7 +57,7 @@ class _Connected:
             target: HOST:PORT, unix:PATH, or several replicas: dns:///NAME:PORT or
                 ipv4:ADDR:PORT,ADDR:PORT.
             tls: None is plaintext.
-            connections: The most connections to each replica.
+            connections: How many connections to each replica a large call is spread over.
             piece_bytes: The size of the row ranges that a large call is cut into.
             retry_for: Seconds to keep retrying a busy or lost server, within a call's `timeout`.
             metadata: Sent with every request. The server logs `traceparent` and `x-request-id`.
@@ -70,6 +72,14 @@ class _Connected:
             metadata=metadata,
         )
         self._pool.on_first_use(Watchdog(self._pool).start)
+
+    def shared_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        """Returns zeros in memory that a server on a Unix socket reads and writes where it is.
+
+        The array and its contiguous parts serve as inputs and as `gemm`'s `out` with no copy. The
+        memory is freed with its last view. With TLS or any other target, it is an ordinary array.
+        """
+        return new_array(shape, dtype, shared=self._pool.shared_path is not None)
 
 
 class AsyncClient(_Connected):
@@ -135,7 +145,22 @@ class AsyncClient(_Connected):
             skip_bad_rows: A row with NaN, +inf or no mass gives -1 instead of failing the call.
             first_row: The rows draw, and are numbered, as if they began here in a larger batch.
         """
-        return cast(SampleResult, await run_rows("sample", self._pool, locals()))
+        call = Call(self._pool, timeout)
+        if (
+            None is row_seeds is allowed_tokens is allowed_ids is allowed_bitmask is logit_bias
+            and None is prompt_tokens is output_tokens is repetition_penalty is frequency_penalty
+            and None is presence_penalty is logprobs is kept is first_row
+            and logprobs_mode is None
+            and skip_bad_rows is False
+        ):
+            outcome = await sample_quickly(
+                call, probs, logits, hidden, weights, (top_k, top_p, min_p, temperature), seed, step
+            )
+            if isinstance(outcome, SampleResult):
+                return outcome
+            seed, step = outcome
+            del outcome
+        return cast(SampleResult, await run_rows("sample", call, locals()))
 
     async def score(
         self,
@@ -174,7 +199,7 @@ class AsyncClient(_Connected):
             tokens: One id for each row, in the input's leading shape: [batch, seq] for an input of
                 [batch, seq, K]. A negative one is padding, and scores 0.
         """
-        return cast(ScoreResult, await run_rows("score", self._pool, locals()))
+        return cast(ScoreResult, await run_rows("score", Call(self._pool, timeout), locals()))
 
     async def top(
         self,
@@ -194,7 +219,7 @@ class AsyncClient(_Connected):
         With vectors as `weights` and queries as `hidden`, this is exact search by inner product.
         `hidden` is [..., K], `n` is 1 to 1,024, and the other arguments are as in `sample`.
         """
-        return cast(TopResult, await run_rows("top", self._pool, locals()))
+        return cast(TopResult, await run_rows("top", Call(self._pool, timeout), locals()))
 
     async def gemm(
         self,
@@ -202,6 +227,7 @@ class AsyncClient(_Connected):
         b: str | Weights | ArrayLike,
         *,
         result_dtype: Any = None,
+        out: ArrayT | None = None,
         first_row: int | None = None,
         timeout: float | None = None,
     ) -> ArrayT:
@@ -213,21 +239,27 @@ class AsyncClient(_Connected):
                 once to each replica that takes part, and is not left there.
             result_dtype: float32, or the operands' type. None is the operands' type too, but if
                 `a` is float32 or float64, a result that overflows it is then an error.
+            out: Where to put the result, which is then returned. Its type is the result's. If the
+                call fails, what it holds is undefined, but nothing writes to it afterwards.
             first_row: Added to the row numbers in errors, when `a` is part of a larger matrix.
         """
         call = Call(self._pool, timeout)
-        refuse_gradients("gemm", {"a": a, "b": b})
+        refuse_gradients("gemm", {"a": a, "b": b, "out": out})
         rows = Rows("a", a, operand=True, any_rank=True)
         dtype = pb.D_TYPE_UNSPECIFIED
         if result_dtype is not None:
             dtype = wire_type("result_dtype", result_dtype)
         right = right_operand("b", b, rows)
-        job = GemmJob(
-            rows, dtype, check_first_row(first_row, rows.shape[0]), self._pool.piece_bytes
-        )
+        job = GemmJob(rows, dtype, check_first_row(first_row, rows.shape[0]), self._pool)
+        if out is not None:
+            job.write_into(out, right.matrix if isinstance(right, Source) else None)
         carried = isinstance(right, Source) and job.try_to_carry(right)
         await dispatch(call, job, None if carried else right)
         c = job.result()
+        if isinstance(right, str):  # The next result's size is then known, so it can be shared.
+            self._pool.note_shape(right, (c.shape[1], rows.shape[1]))
+        if out is not None:
+            return out
         return cast(ArrayT, like(a, c.reshape(*rows.leading, c.shape[1])))
 
     async def put(

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from warpline._call import Call
@@ -16,16 +14,23 @@ from warpline._errors import (
 )
 from warpline._hold import run_held
 from warpline._job import Job, Shape, run_anywhere, run_on_stream
+from warpline._shared.loan import NotInPlace
 from warpline._stream import Stream
 from warpline._temporary import run_with_temporary
 from warpline._weights import Source, Weights, explain_absence, upload_again
 
 _UPLOAD_POLL = 0.005
-# How long to look for a replica that lacked weights. It may have gone, or got them from elsewhere.
-_SEARCH_FOR = 10.0
 
 
 async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None) -> None:
+    if job.in_place:
+        with contextlib.suppress(NotInPlace):
+            return await _by_weights(call, job, weights)
+        job.in_place = False
+    await _by_weights(call, job, weights)
+
+
+async def _by_weights(call: Call, job: Job, weights: str | Weights | Source | None) -> None:
     if weights is None:
         ranges = job.cut(None)
         await _spread(call, ranges, lambda route, rows: run_anywhere(call, route, job, rows, None))
@@ -43,9 +48,11 @@ async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None)
 
 
 async def _spread(
-    call: Call, ranges: Sequence[slice], attempt: Callable[[Route, slice], Awaitable[None]]
+    call: Call, ranges: Sequence[slice], attempt: Callable[[Route | None, slice], Awaitable[None]]
 ) -> None:
     """Runs the ranges over several routes at once, and retries each by itself."""
+    if len(ranges) == 1:
+        return await call.retry(lambda: attempt(None, ranges[0]))
 
     async def work(route: Route, rows: slice) -> None:
         await call.retry(lambda: attempt(route, rows))
@@ -65,9 +72,8 @@ async def _with_resident(call: Call, job: Job, name: str, likely_shape: Shape | 
     except InvalidArgumentError:
         ranges = []  # The name may have moved to weights of another shape.
     if len(ranges) == 1:
-        route = call.pool.next_route()
         try:
-            return await call.retry(lambda: run_anywhere(call, route, job, ranges[0], name))
+            return await call.retry(lambda: run_anywhere(call, None, job, ranges[0], name))
         except NotFoundError:
             pass
         except (InvalidArgumentError, ResourceExhaustedError) as error:
@@ -80,7 +86,7 @@ async def _with_handle(call: Call, job: Job, weights: Weights) -> None:
     """Needs no hold: the id fixes the version, and a replica that lacks it can be given it."""
     refusals: list[Exception] = []
 
-    async def attempt(route: Route, rows: slice) -> None:
+    async def attempt(route: Route | None, rows: slice) -> None:
         await _run_or_upload(call, route, job, rows, weights, refusals)
 
     try:
@@ -96,21 +102,27 @@ async def _with_handle(call: Call, job: Job, weights: Weights) -> None:
 
 
 async def _run_or_upload(
-    call: Call, route: Route, job: Job, rows: slice, weights: Weights, refusals: list[Exception]
+    call: Call,
+    route: Route | None,
+    job: Job,
+    rows: slice,
+    weights: Weights,
+    refusals: list[Exception],
 ) -> None:
     """Runs one range, uploading the weights to its replica if that lacks them.
 
     The error of a failed upload is added to `refusals` before it is raised.
     """
     pool = call.pool
-    # An RPC of its own is quicker, but the replica that refuses one cannot be reached again at
-    # will. So after a refusal ranges take streams, until one of them meets that replica.
-    if time.monotonic() - pool.missing.get(weights.id, -math.inf) > _SEARCH_FOR:
-        with contextlib.suppress(NotFoundError):
+    # A line is quicker, but it cannot carry an upload, and no stream is sure to reach its
+    # replica. So after a refusal ranges take streams, until one of them meets that replica.
+    if not pool.may_lack(weights.id):
+        try:
             return await run_anywhere(call, route, job, rows, weights.id)
-        pool.missing[weights.id] = time.monotonic()
+        except NotFoundError:
+            pool.note_missing(weights.id)
 
-    async with Stream(call, route) as stream:
+    async with Stream(call, route or pool.next_route()) as stream:
         with contextlib.suppress(NotFoundError):
             return await run_on_stream(stream, job, rows, weights.id)
         # Polled, because it is the one lock that both threads and tasks can use with a deadline.

@@ -16,6 +16,8 @@ class Error(Exception):
     retryable = False
     # Set once `retry_for` has passed, so that an enclosing retry does not spend it again.
     _given_up = False
+    # Whether it is the server's answer to one request on a stream.
+    _is_last_reply = False
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -1,15 +1,28 @@
 """Makes the requests of a GEMM and assembles its result."""
 
 import threading
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
-from warpline._arrays import NUMPY_TYPES, Array, Rows, cut, tensor
+from warpline._arrays import (
+    MAX_RANGE_ROWS,
+    NUMPY_TYPES,
+    Array,
+    Rows,
+    as_array,
+    cut,
+    is_tensor,
+    tensor,
+    type_of,
+)
 from warpline._errors import InvalidArgumentError
 from warpline._job import Shape
+from warpline._pool import Pool
+from warpline._shared.loan import Loan, is_in_place, most_rows_in_place
+from warpline._shared.memory import share_if_whole
 from warpline._weights import Source
-from warpline._wire import Parts, frame, split
+from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
 
 # Stands in for an N that is not known yet. A call that would be one range even with weights this
@@ -22,56 +35,127 @@ class GemmJob:
     uses_shape: Final = True
     needs_shape: Final = False
 
-    def __init__(self, a: Rows, result_dtype: pb.DType, first_row: int, piece_bytes: int) -> None:
+    def __init__(self, a: Rows, result_dtype: pb.DType, first_row: int, pool: Pool) -> None:
         self.row_count = a.shape[0]
         self._a = a
         self._result_dtype = result_dtype
+        self._refuse_overflow = False
         self._first_row = first_row
-        self._piece_bytes = piece_bytes
-        self._inline: dict[str, Parts] = {}
-        self._inline_shape: Shape | None = None
+        self._piece_bytes = pool.piece_bytes
+        self._can_share = pool.regions is not None
+        self._a_in_place = self._is_worth_leaving(a.array)
+        self._out_in_place = False
+        self.in_place = self._a_in_place
+        self._b: Array | None = None  # If the request carries it.
+        self._columns: int | None = None  # N, once it is known or likely.
         self._result_row_bytes = 0
         self._mutex = threading.Lock()
+        self._out: Array | None = None
         self._c: Array | None = None
 
+    def _is_worth_leaving(self, array: Array) -> bool:
+        """Whether the array is shared, and so large that it would otherwise be cut."""
+        return self._can_share and array.nbytes > self._piece_bytes and is_in_place(array)
+
+    def write_into(self, out: Any, b: Array | None) -> None:
+        """Makes the caller's `out` the result. `b` is the operand, if that is an array."""
+        if not (isinstance(out, np.ndarray) or is_tensor(out)):
+            raise InvalidArgumentError(f"out: got a {type(out).__name__}; expected an array")
+        c, leading = as_array("out", out), self._a.leading
+        problem = None
+        if c.ndim == 0 or c.shape[:-1] != leading:
+            problem = f"shape is {list(c.shape)}; expected {[*leading, 'N']}".replace("'", "")
+        elif c.dtype not in NUMPY_TYPES.values():
+            problem = f"dtype is {c.dtype}; expected float16, bfloat16 or float32"
+        elif self._result_dtype not in (pb.D_TYPE_UNSPECIFIED, type_of(c)):
+            problem = f"dtype is {c.dtype}, but result_dtype is {NUMPY_TYPES[self._result_dtype]}"
+        elif not c.flags.writeable:
+            problem = "it is read-only"
+        elif c.ndim > 2 and not c.flags.c_contiguous:
+            problem = "with more than two dimensions, it must be contiguous"
+        elif any(one is not None and np.may_share_memory(c, one) for one in (self._a.array, b)):
+            problem = "it may overlap an operand"
+        if problem:
+            raise InvalidArgumentError(f"out: {problem}")
+        self._refuse_overflow = not self._result_dtype and self._a.dtype.itemsize > 2
+        self._result_dtype = type_of(c)
+        self._out = c.reshape(self.row_count, c.shape[-1])
+        if self._can_share:
+            share_if_whole(c)
+        self._out_in_place = self._is_worth_leaving(c)
+        self.in_place |= self._out_in_place
+
     def try_to_carry(self, b: Source) -> bool:
-        """Puts `b` in the request itself, if one small request can carry the whole call."""
-        if b.matrix.nbytes <= self._piece_bytes and len(self.cut(b.shape)) == 1:
-            self._inline, self._inline_shape = {"b": tensor(b.matrix)}, b.shape
-        return bool(self._inline)
+        """Puts `b` in the request itself, if one request can carry the whole call."""
+        if b.matrix.nbytes <= self._piece_bytes and not self.in_place:
+            self._b = b.matrix if len(self.cut(b.shape)) == 1 else None
+        return self._b is not None
 
     def cut(self, weights_shape: Shape | None) -> list[slice]:
-        a = self._a
-        columns, depth = self._inline_shape or weights_shape or (_WIDE, a.shape[1])
+        a, shape = self._a, weights_shape if self._b is None else self._b.shape
+        if shape is None and self._out is not None:
+            shape = (self._out.shape[1], a.shape[1])
+        columns, depth = shape or (_WIDE, a.shape[1])
         # The server would report a range's shape, and only after the operand has been sent.
         if depth != a.shape[1]:
             raise InvalidArgumentError(
                 f"gemm: a is {list(a.shape)} but b is {[columns, depth]}; "
                 f"b must be [N, {a.shape[1]}], since C = A·Bᵀ"
             )
-        self._c = None
+        self._check_out(columns)
+        self._c, self._columns = self._out, columns if shape else None
         self._result_row_bytes = columns * (4 if self._result_dtype == pb.D_TYPE_F32 else 2)
-        return cut(self.row_count, max(a.row_bytes, self._result_row_bytes), self._piece_bytes)
+        both = a.row_bytes + self._result_row_bytes
+        if not self.in_place:
+            moved, most_rows = max(a.row_bytes, self._result_row_bytes), MAX_RANGE_ROWS
+        else:
+            moved = both - self._a_in_place * a.row_bytes
+            moved -= self._out_in_place * self._result_row_bytes
+            most_rows = most_rows_in_place(both)
+        return cut(self.row_count, moved, self._piece_bytes, most_rows)
 
-    def request(self, rows: slice, weights: str | None) -> Parts:
+    def _check_out(self, columns: int) -> None:
+        if self._out is not None and self._out.shape[1] != columns:
+            raise InvalidArgumentError(
+                f"out: got {self._out.shape[1]} columns; expected {columns}, as b has rows"
+            )
+
+    def request(self, rows: slice, weights: str | None, loan: Loan | None = None) -> Parts:
+        describe, into = tensor, None
+        if loan:
+            describe = loan.tensor
+            if self._columns is not None:
+                size = (rows.stop - rows.start) * self._result_row_bytes
+                into = loan.lend_for_result(size, None if self._out is None else self._out[rows])
         # An f32 or f64 `a` travels as f32, so the server itself knows to refuse an overflow.
         request = pb.GemmRequest(
-            weights=weights, result_dtype=self._result_dtype, first_row=self._first_row + rows.start
+            weights=weights,
+            result_dtype=self._result_dtype,
+            first_row=self._first_row + rows.start,
+            refuse_overflow=self._refuse_overflow,
+            into=into,
         )
-        return frame(request, a=tensor(self._a[rows]), **self._inline)
+        if self._b is None:
+            return frame(request, a=describe(self._a[rows]))
+        return frame(request, a=describe(self._a[rows]), b=describe(self._b))
 
-    def reply_bytes(self, rows: slice) -> int:
-        return int(rows.stop - rows.start) * self._result_row_bytes
+    def payload_bytes(self, rows: slice) -> int:
+        # Too high a guess at N would make every small call look large.
+        row_bytes = self._a.row_bytes + (self._result_row_bytes if self._columns else 0)
+        return int(rows.stop - rows.start) * row_bytes + (0 if self._b is None else self._b.nbytes)
 
-    def accept(self, rows: slice, reply: memoryview) -> None:
-        response, body = split(pb.GemmResponse, reply, "c")
-        c, data = split(pb.Tensor, body, "data")
-        part = np.frombuffer(data, NUMPY_TYPES[c.dtype]).reshape(tuple(c.shape))
+    def accept(self, rows: slice, response: pb.RunResponse, data: memoryview | None) -> None:
+        c = response.gemm.c
+        if data is not None and not data:
+            return
+        part = np.frombuffer(c.data if data is None else data, NUMPY_TYPES[c.dtype])
+        part = part.reshape(c.shape[:])
+        self._check_out(part.shape[1])
         with self._mutex:
             # A retry of a lone range may meet another version of a name, of another shape or type.
             if self._c is None or (self._c.shape[1], self._c.dtype) != (part.shape[1], part.dtype):
                 self._c = np.empty((self.row_count, part.shape[1]), part.dtype)
-        first = response.first_row - self._first_row
+        first = response.gemm.first_row - self._first_row
         self._c[first : first + len(part)] = part
 
     def result(self) -> Array:

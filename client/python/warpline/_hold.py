@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from warpline._call import Backoff, Call, TaskQueue, WorkerLost
 from warpline._channel import Route
 from warpline._errors import Error, NotFoundError, UnavailableError, should_retry
-from warpline._job import Job, run_on_stream
+from warpline._job import Job, run_anywhere, run_on_stream
 from warpline._pool import Pool
 from warpline._replicas import census
 from warpline._stream import Stream
@@ -19,16 +19,13 @@ from warpline._weights import Weights, describe
 
 # Streams on open connections that are tried before new ones are made to reach every replica.
 _QUICK_TRIES = 4
-_MAX_SHAPES = 1024
 _RELEASE_SECONDS = 1.0
 
 
 async def _hold(call: Call, stream: Stream, name: str) -> Weights:
-    weights = describe((await stream.ask("hold_weights", [name.encode()])).put.tensor)
+    weights = describe(await stream.ask_for_weights("hold_weights", [name.encode()]))
     stream.own("release_weights", weights.id)
-    if len(call.pool.shapes) >= _MAX_SHAPES:
-        call.pool.shapes.clear()
-    call.pool.shapes[name] = weights.shape
+    call.pool.note_shape(name, weights.shape)
     return weights
 
 
@@ -99,13 +96,17 @@ async def _run_round(
     """
     lost: list[Error] = []
 
-    async def run(stream: Stream, rows: slice) -> None:
+    async def run(where: Stream | Route, rows: slice) -> None:
         try:
-            await run_on_stream(stream, job, rows, weights_id)
+            if isinstance(where, Stream):
+                await run_on_stream(where, job, rows, weights_id)
+            else:
+                await run_anywhere(call, where, job, rows, weights_id)
         except Error as error:
-            if not should_retry(error):
+            if should_retry(error):
+                lost.append(error)
+            elif not (isinstance(where, Route) and isinstance(error, NotFoundError)):
                 raise
-            lost.append(error)
             raise WorkerLost from None
 
     async def help_out(route: Route) -> None:
@@ -114,6 +115,14 @@ async def _run_round(
             stream, _ = await _open_hold(call, route, weights_id, outlives_deadline=False)
             async with stream:
                 await ranges.drain(functools.partial(run, stream))
+
+    if call.pool.has_one_address:
+        # The one hold serves every connection, unless a load balancer leads them elsewhere.
+        on_routes = [functools.partial(run, route) for route in call.pool.routes_for(len(ranges))]
+        await call.gather([functools.partial(ranges.drain, work) for work in on_routes])
+        ranges.raise_failure()
+        if lost or not ranges:
+            return lost
 
     helpers = min(len(ranges), call.pool.connections) - 1
     await call.gather(

@@ -1,24 +1,34 @@
-"""What an operation gives the dispatcher, and the two ways to send one of its row ranges."""
+"""What an operation gives the dispatcher, and the ways to send one of its row ranges."""
 
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, Protocol
 
 from warpline._call import Call
-from warpline._channel import Route
-from warpline._rpc import Rpc
+from warpline._channel import SOCKET_ROOM, Route
+from warpline._direct.line import Line
+from warpline._direct.lines import Group
+from warpline._replies import Reply, error_of
+from warpline._rpc import unary
+from warpline._shared.loan import MIN_SHARED_BYTES, Loan, ask_with_loan
 from warpline._stream import Stream
-from warpline._wire import Parts
+from warpline._wire import Parts, prefix
 from warpline.v1 import warpline_pb2 as pb
 
 Shape = tuple[int, ...]
 
-# A request above this size may keep one of the server's receive slots for a noticeable time.
-_LARGE_BYTES = 64 << 10
+# A request with more than this, either way, would hold up the small ones on their line.
+SMALL_BYTES = 64 << 10
+_MOST_LOST_LINES = 2  # The request itself may be what ends them.
 
 
 class Job(Protocol):
     """An operation on rows. Its ranges may run in any order, on any thread, and more than once."""
+
+    # Whether `cut` counts on the server using shared arrays where they are. Its ranges may then be
+    # too large to send.
+    in_place: bool
 
     @property
     def kind(self) -> Literal["sample", "score", "top", "gemm"]:
@@ -38,40 +48,96 @@ class Job(Protocol):
     def cut(self, weights_shape: Shape | None) -> Sequence[slice]:
         """Checks the job against the shape, if known, and forgets any replies so far."""
 
-    def request(self, rows: slice, weights: str | None) -> Parts: ...
+    def request(self, rows: slice, weights: str | None, loan: Loan | None = None) -> Parts: ...
 
-    def reply_bytes(self, rows: slice) -> int:
-        """About how large the replies for these rows are."""
+    def payload_bytes(self, rows: slice) -> int:
+        """About how large these rows' operands, options and results are, together."""
 
-    def accept(self, rows: slice, reply: memoryview) -> None: ...
+    def accept(self, rows: slice, response: pb.RunResponse, data: memoryview | None) -> None:
+        """`data` has a GEMM's result if `response` does not. It is empty if that is in place."""
+
+
+def _priority(job: Job, rows: slice) -> pb.Priority:
+    is_whole = rows.stop - rows.start == job.row_count
+    return pb.PRIORITY_INTERACTIVE if is_whole else pb.PRIORITY_BACKGROUND
+
+
+async def _run_shared(
+    call: Call,
+    job: Job,
+    rows: slice,
+    weights: str | None,
+    ask: Callable[[Parts], Awaitable[Sequence[Reply]]],
+) -> bool:
+    """Runs the rows through shared memory. False if they must be sent instead."""
+    if not (regions := call.pool.regions) or job.payload_bytes(rows) < MIN_SHARED_BYTES:
+        return False
+    build = functools.partial(job.request, rows, weights)
+    accept = functools.partial(job.accept, rows)
+    return await ask_with_loan(call, regions, build, ask, accept, in_place=job.in_place)
 
 
 async def run_on_stream(stream: Stream, job: Job, rows: slice, weights: str | None) -> None:
-    accept = functools.partial(job.accept, rows)
-    is_whole = rows.stop - rows.start == job.row_count
-    priority = pb.PRIORITY_INTERACTIVE if is_whole else pb.PRIORITY_BACKGROUND
-    await stream.ask(job.kind, job.request(rows, weights), accept, job.reply_bytes(rows), priority)
+    ask = functools.partial(
+        stream.ask, job.kind, size=job.payload_bytes(rows), priority=_priority(job, rows)
+    )
+    if not await _run_shared(stream.call, job, rows, weights, ask):
+        for reply in await ask(job.request(rows, weights)):
+            job.accept(rows, *reply)
+
+
+class _LineLost(Exception):
+    """A request's line ended first. That says nothing about the server, so it is no retry."""
 
 
 async def run_anywhere(
-    call: Call, route: Route, job: Job, rows: slice, weights: str | None
+    call: Call, route: Route | None, job: Job, rows: slice, weights: str | None
 ) -> None:
-    """Runs the rows on the route's next replica, as an RPC of their own, which is quickest."""
-    request = job.request(rows, weights)
-    size = sum(map(len, request))
-    is_large = size > _LARGE_BYTES
-    # The server reads only a few such RPCs at once, for all its callers. A stream takes no slot.
-    if is_large and not call.pool.large_unary.acquire(blocking=False):
-        async with Stream(call, route) as stream:
-            return await run_on_stream(stream, job, rows, weights)
-    try:
-        with Rpc(call, route, job.kind.capitalize(), b"".join(request)) as rpc:
-            rpc.bytes_under_way = size + job.reply_bytes(rows)
-            if job.kind == "gemm":
-                while (reply := await rpc.read()) is not None:
-                    job.accept(rows, memoryview(reply))
-            else:
-                job.accept(rows, memoryview(await rpc.reply()))
-    finally:
-        if is_large:
-            call.pool.large_unary.release()
+    """Runs the rows on the next replica. A call's only range needs no `route` of its own."""
+    pool, priority = call.pool, _priority(job, rows)
+    is_small = job.payload_bytes(rows) < SMALL_BYTES
+    if route:
+        group = pool.lines.large[route.index]
+    else:
+        group = pool.lines.small if is_small else pool.lines.idle_group()
+    line, lost = group.pick() or await _open_line(call, group), 0
+    while line:
+        try:
+            if not is_small:
+                ask = functools.partial(_ask_line, call, line, job.kind, priority)
+                if await _run_shared(call, job, rows, weights, ask):
+                    return
+            request = job.request(rows, weights)
+            for reply in await _ask_line(call, line, job.kind, priority, request):
+                job.accept(rows, *reply)
+            return
+        except _LineLost:
+            lost += 1
+            line = group.pick() if lost < _MOST_LOST_LINES else None
+
+    route = route or pool.next_route()
+    if is_small and priority == pb.PRIORITY_INTERACTIVE and job.kind != "gemm":
+        request = job.request(rows, weights)
+        if sum(map(len, request)) <= SOCKET_ROOM:  # An RPC of its own is then the quickest.
+            body = await unary(call, route, job.kind.capitalize(), request)
+            message = prefix(pb.RunResponse, job.kind, len(body)) + body
+            return job.accept(rows, pb.RunResponse.FromString(message), None)
+    async with Stream(call, route) as stream:
+        await run_on_stream(stream, job, rows, weights)
+
+
+async def _open_line(call: Call, group: Group) -> Line | None:
+    if (seconds := call.pool.lines.open(group)) > 0:
+        await call.wait(group.opened, seconds)
+    return group.pick()
+
+
+async def _ask_line(
+    call: Call, line: Line, kind: str, priority: pb.Priority, request: Parts
+) -> Sequence[Reply]:
+    if (replies := await line.ask(call, kind, request, sum(map(len, request)), priority)) is None:
+        raise _LineLost
+    call.pool.heard_at = time.monotonic()
+    if (last := replies[-1][0]).HasField("error"):
+        raise error_of(last)
+    return replies

@@ -11,7 +11,6 @@ from warpline._arrays import BFLOAT16, Rows, as_matrix, gradients_are_on, wants_
 from warpline._call import Call
 from warpline._dispatch import dispatch
 from warpline._errors import InvalidArgumentError
-from warpline._pool import Pool
 from warpline._row_job import RowJob, RowKind
 from warpline._weights import Source, Weights
 from warpline.v1 import warpline_pb2 as pb
@@ -37,7 +36,7 @@ def right_operand(
     name: str, value: str | Weights | ArrayLike, left: Rows
 ) -> str | Weights | Source:
     # No name has a slash.
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and "/" in value):
+    if "/" in value if isinstance(value, str) else isinstance(value, os.PathLike):
         raise InvalidArgumentError(
             f"{name}: {value!s:.200} is a path; upload it with put(), and pass the handle"
         )
@@ -63,11 +62,11 @@ def refuse_gradients(result: str, inputs: Mapping[str, Any]) -> None:
             )
 
 
-async def run_rows(kind: RowKind, pool: Pool, arguments: dict[str, Any]) -> Any:
-    """Runs `sample`, `score` or `top`, given the `locals()` with which the method began."""
+async def run_rows(kind: RowKind, call: Call, arguments: dict[str, Any]) -> Any:
+    """Runs `sample`, `score` or `top`, given the method's `locals()`."""
     options = {name: value for name, value in arguments.items() if value is not None}
-    del options["self"]
-    call = Call(pool, options.pop("timeout", None))
+    for name in ("self", "timeout", "call"):
+        options.pop(name, None)
     if options.get("skip_bad_rows") is False:
         del options["skip_bad_rows"]
     if required := _REQUIRED.get(kind):
@@ -88,7 +87,7 @@ async def run_rows(kind: RowKind, pool: Pool, arguments: dict[str, Any]) -> Any:
     # [batch, seq, V] given to `sample` is nearly always a forgotten [:, -1].
     rows = Rows(field, value, operand=field == "hidden", any_rank=kind != "sample")
     head = None if weights is None else right_operand("weights", weights, rows)
-    job = RowJob(kind, field, rows, options, pool.piece_bytes)
+    job = RowJob(kind, field, rows, options, call.pool)
     await dispatch(call, job, head)
     if kind == "score" and "logprobs_mode" not in options and not _SHAPING.isdisjoint(options):
         warnings.warn(

@@ -3,9 +3,10 @@
 Except where a function takes a `name`, it raises Python's own errors, which its caller names.
 """
 
+import functools
 import math
 import operator
-import secrets
+import random
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from warpline._arrays import BFLOAT16, Array, as_array
 from warpline._errors import InvalidArgumentError
+from warpline._fork import watch_forks
 from warpline._wire import SMALL_NUMBERS, delimited, pack_small
 from warpline.v1 import warpline_pb2 as pb
 
@@ -40,6 +42,17 @@ _HasIds = pb.TokenList | pb.AllowedIds | pb.LogitBias
 _NUMBERS = (int, float)
 # From this length, NumPy encodes a list of ids sooner than protobuf takes them one by one.
 _LONG_LIST = 128
+
+
+class _Seeds(random.Random):
+    """Asking the system for each seed is slow, and the program may have seeded `random` itself."""
+
+    def forked(self) -> None:
+        self.seed()
+
+
+watch_forks(_seeds := _Seeds())
+fresh_seed = functools.partial(_seeds.getrandbits, 64)
 
 
 def plain(value: Any) -> Any:
@@ -182,7 +195,7 @@ def by_row(name: str, value: Any) -> list[Any]:
 def entries(name: str, rows: list[Any]) -> list[Any]:
     """What `by_row` gave, as the entries of the repeated field `name`, if those are numbers."""
     if name == "row_seeds":
-        return [secrets.randbits(64) if row is None else seed_bits(row) for row in rows]
+        return [fresh_seed() if row is None else seed_bits(row) for row in rows]
     if name == "step":
         return [0 if row is None else unsigned(row) for row in rows]
     convert = integer if name == "top_k" else plain

@@ -4,16 +4,21 @@ import contextlib
 import itertools
 import math
 import numbers
-import os
 import re
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from warpline._channel import Channel, Route
+from warpline._direct.lines import Lines
 from warpline._errors import InvalidArgumentError, UnavailableError
+from warpline._fork import watch_forks
 from warpline._runtime import Runtime
-from warpline._target import check_target, is_local
+from warpline._shared.memory import CAN_SHARE
+from warpline._shared.regions import Regions
+from warpline._target import check_target, endpoint_of, is_local, names_several, unix_path
 from warpline._tls import Credentials, Tls
 
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
@@ -38,8 +43,10 @@ _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-# Half of the unary requests that a server reads at once by default.
-_MAX_LARGE_UNARY = 8
+
+_MOST_NOTES = 1024  # Of shapes, and of missing weights.
+# How long to look for a replica that lacked weights. It may have gone, or got them from elsewhere.
+_SEARCH_SECONDS = 10.0
 
 
 def _positive(name: str, value: Any) -> int:
@@ -99,30 +106,74 @@ class Pool:
         self.missing: dict[str, float] = {}  # When some replica last lacked the weights, by id.
         self.shapes: dict[str, tuple[int, ...]] = {}  # What each id or name last stood for.
         self.uploading = threading.Lock()  # Held while missing weights are uploaded again.
-        self.large_unary = threading.Semaphore(_MAX_LARGE_UNARY)
+        self.has_one_address = not names_several(target)
+        # The path of the server's socket, if memory can be shared with it.
+        self.shared_path = unix_path(target) if CAN_SHARE and not tls else None
+        # The first call makes these two.
+        self.lines: Lines
+        self.regions: Regions | None = None
 
         self._options = list(_CHANNEL_OPTIONS)
         if is_local(target):
             self._options.append(("grpc.enable_http_proxy", 0))
         if tls and tls.server_name:
             self._options.append(("grpc.default_authority", tls.server_name))
-        self._routes = [Route() for _ in range(connections)]
+        self._routes = [Route(index) for index in range(connections)]
         self._turns = itertools.count()
         self._on_first_use: Callable[[], None] = lambda: None
 
         self._mutex = threading.Lock()  # For what follows, the routes, and each channel's RPCs.
         self._channels: set[Channel] = set()
-        self._pid: int | None = None  # Of the process that opened the channels.
+        self._is_used = False
+        self._is_inherited = False  # From a parent process that had used it.
         self._closed = False
+        watch_forks(self)
+
+    def forked(self) -> None:
+        self._is_inherited = self._is_used
 
     def on_first_use(self, callback: Callable[[], None]) -> None:
         """Threads and timers start then, so that an unused client can be inherited by a fork."""
         self._on_first_use = callback
 
+    def begin_call(self) -> None:
+        self.check_usable()
+        if not self._is_used:
+            with self._mutex:
+                if not self._is_used:
+                    self._start()
+
+    def _start(self) -> None:
+        if self.shared_path:
+            self.regions = Regions(self.shared_path)
+            self.metadata += (("warpline-regions", self.regions.key),)
+        self.lines = Lines(
+            endpoint_of(self.target),
+            self.credentials,
+            self.metadata,
+            self.connections,
+            self.runtime.make_line,
+        )
+        weakref.finalize(self, self.lines.shut_down).atexit = False
+        self._on_first_use()
+        self._is_used = True
+
+    def tick(self) -> None:
+        """The upkeep of connections and shared memory, several times a second."""
+        with self._mutex:
+            if self.credentials and self.credentials.refresh():
+                self.lines.retire()
+                for channel in self._channels:
+                    channel.retired = True
+        self.lines.tick()
+        if self.regions:
+            self.regions.tick()
+        self.close_retired()
+
     def check_usable(self) -> None:
         if self._closed:
             raise RuntimeError("the client is closed")
-        if self._is_inherited():
+        if self._is_inherited:
             raise RuntimeError(
                 "this client was used before a fork, and its connections belong to the parent; "
                 "make a client in each process"
@@ -130,10 +181,22 @@ class Pool:
         self.runtime.check_caller()
 
     def is_usable(self) -> bool:
-        return not self._closed and not self._is_inherited()
+        return not self._closed and not self._is_inherited
 
-    def _is_inherited(self) -> bool:
-        return self._pid not in (None, os.getpid())
+    def note_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if len(self.shapes) >= _MOST_NOTES:
+            self.shapes.clear()
+        self.shapes[name] = shape
+
+    def note_missing(self, weights_id: str) -> None:
+        if len(self.missing) >= _MOST_NOTES:
+            self.missing.clear()
+        self.missing[weights_id] = time.monotonic()
+
+    def may_lack(self, weights_id: str) -> bool:
+        """Whether some replica lacked the weights just now."""
+        since = self.missing.get(weights_id)
+        return since is not None and time.monotonic() - since <= _SEARCH_SECONDS
 
     def next_route(self) -> Route:
         return self._routes[next(self._turns) % self.connections]
@@ -170,12 +233,6 @@ class Pool:
             channel.rpcs.discard(rpc)
 
     def _channel_of(self, route: Route) -> Channel:
-        if self._pid is None:
-            self._pid = os.getpid()
-            self._on_first_use()
-        if self.credentials and self.credentials.refresh():
-            for channel in self._channels:
-                channel.retired = True
         if route.channel is None or route.channel.retired:
             module = self.runtime.channels
             route.channel = Channel(
@@ -200,8 +257,12 @@ class Pool:
 
     async def close(self) -> None:
         self._closed = True
-        if self._is_inherited():
+        if self._is_inherited:
             return  # The parent's threads are not here to finish the closing.
+        if self._is_used:
+            self.lines.close()
+        if self.regions:
+            self.regions.close()
         with self._mutex:
             channels, self._channels = self._channels, set()
             rpcs = [rpc for channel in channels for rpc in channel.rpcs]

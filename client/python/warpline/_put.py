@@ -152,6 +152,8 @@ async def _reach_every_replica(
     streams: dict[str, Stream] = {}
     for stream in [await stack.enter_async_context(Stream(call, one)) for one in routes]:
         streams.setdefault(await stream.replica(), stream)
+    if len(replicas) == 1 and len(streams) > 1:
+        call.pool.lines.retire(for_good=True)  # They may lead to a replica that we cannot update.
     if not replicas <= streams.keys():
         raise UnavailableError(
             f"the replicas of {call.pool.target} changed while they were counted"

@@ -4,7 +4,6 @@ A reply is copied into the result's arrays as it arrives and then dropped, so a 
 more memory than its result.
 """
 
-import copy
 import itertools
 import math
 import operator
@@ -101,6 +100,13 @@ class TopResult:
     weights: str | None
 
 
+def timing_of(reply: Any) -> pb.Timing:
+    """A copy. The original would keep its whole message in memory, with the rest of its bundle."""
+    timing = pb.Timing()
+    timing.CopyFrom(reply.timing)
+    return timing
+
+
 def list_places(asked: int) -> int:
     """The places to set aside for a list. The server refuses a size that this changes."""
     return min(max(asked, 0), _MAX_LIST)
@@ -178,8 +184,7 @@ class Gathered:
                 # An empty reason repeats the one before.
                 bad_rows[bad.row] = reason = bad.reason or reason
             self._bad_rows[rows.start] = bad_rows
-        # The original keeps its whole reply in memory, which only adds up over many ranges.
-        self._timings[rows.start] = copy.deepcopy(reply.timing) if rows.start else reply.timing
+        self._timings[rows.start] = timing_of(reply)
         self._weights = reply.weights
 
     @staticmethod

@@ -1,26 +1,27 @@
 """Makes the requests of `sample`, `score` and `top`, whose messages share their field names."""
 
-import secrets
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from warpline import _options
-from warpline._arrays import Array, Rows, cut, cut_uneven, row_size, tensor
+from warpline._arrays import MAX_RANGE_ROWS, Array, Rows, cut, cut_uneven, row_size, tensor
 from warpline._errors import InvalidArgumentError
 from warpline._job import Shape
 from warpline._masks import Mask, parse_mask
+from warpline._pool import Pool
 from warpline._results import Gathered, list_places
+from warpline._shared.loan import Loan, is_in_place, most_rows_in_place
 from warpline._wire import Parts, delimited, frame
 from warpline.v1 import warpline_pb2 as pb
 
 RowKind = Literal["sample", "score", "top"]
 
-_MESSAGES: dict[str, tuple[Any, Any]] = {
-    "sample": (pb.SampleRequest, pb.SampleResponse),
-    "score": (pb.ScoreRequest, pb.ScoreResponse),
-    "top": (pb.TopRequest, pb.TopResponse),
+_REQUESTS: dict[str, Any] = {
+    "sample": pb.SampleRequest,
+    "score": pb.ScoreRequest,
+    "top": pb.TopRequest,
 }
 _ALLOWED_SETS = ("allowed_tokens", "allowed_ids", "allowed_bitmask")
 # The options that say how long a list the reply has for each row.
@@ -36,16 +37,18 @@ _MAX_LIST_BYTES = 16 << 20
 
 class RowJob:
     def __init__(
-        self, kind: RowKind, field: str, rows: Rows, options: dict[str, Any], piece_bytes: int
+        self, kind: RowKind, field: str, rows: Rows, options: dict[str, Any], pool: Pool
     ) -> None:
         """`field` is the input's name in the request. `options` are the method's, if not None."""
         self.kind = kind
         self.row_count = rows.shape[0]
-        self._request_type, self._reply_type = _MESSAGES[kind]
+        self._request_type = _REQUESTS[kind]
         self._field = field
         self._rows = rows
         self._leading = rows.leading or (1,)
-        self._piece_bytes = piece_bytes
+        self._piece_bytes = pool.piece_bytes
+        is_large = rows.array.nbytes > pool.piece_bytes
+        self.in_place = is_large and pool.regions is not None and is_in_place(rows.array)
         self._vocabulary = None if field == "hidden" else rows.shape[1]
         self._first_row = 0
         self._entries = 0  # In each row's lists in the reply.
@@ -63,7 +66,7 @@ class RowJob:
             raise InvalidArgumentError(f"{kind}: give only one of {' and '.join(given)}")
         # Every range and every retry must draw with the same seed, so we pick a missing one here.
         if kind == "sample" and "seed" not in options and "row_seeds" not in options:
-            self._shared.seed = secrets.randbits(64)
+            self._shared.seed = _options.fresh_seed()
             if "step" not in options:
                 self._shared.step.append(0)
         for name, value in options.items():
@@ -172,7 +175,7 @@ class RowJob:
                 f"{self.kind}: hidden is {[*self._leading, depth]} but weights is "
                 f"{list(weights_shape)}; weights must be [V, {depth}]"
             )
-        row_bytes = self._rows.row_bytes + _ENTRY_BYTES * self._entries
+        row_bytes = _ENTRY_BYTES * self._entries
         vocabulary = weights_shape[0] if weights_shape else self._vocabulary
         if vocabulary is not None and self._bias_width not in (None, vocabulary):
             raise InvalidArgumentError(
@@ -183,13 +186,19 @@ class RowJob:
             self._words = self._mask.words(vocabulary)
             row_bytes += row_size(self._words) if len(self._words) > 1 else 0
         self.gathered = Gathered(self._shared, self._leading)
-        if list_bytes := [list(map(len, fields)) for fields in self._lists if len(fields) > 1]:
-            sizes = row_bytes + np.sum(list_bytes, axis=0)
-            return cut_uneven(sizes, min(self._piece_bytes, _MAX_LIST_BYTES))
         room = min(self._piece_bytes, _MAX_REPLY_BYTES) if self._entries else self._piece_bytes
-        return cut(self.row_count, row_bytes, room)
+        list_bytes = [list(map(len, fields)) for fields in self._lists if len(fields) > 1]
+        most_rows = MAX_RANGE_ROWS
+        if self.in_place:
+            most_rows = most_rows_in_place(self._rows.row_bytes)
+        else:
+            row_bytes += self._rows.row_bytes
+        if list_bytes:
+            sizes = row_bytes + np.sum(list_bytes, axis=0)
+            return cut_uneven(sizes, min(self._piece_bytes, _MAX_LIST_BYTES), most_rows)
+        return cut(self.row_count, row_bytes, room, most_rows)
 
-    def request(self, rows: slice, weights: str | None) -> Parts:
+    def request(self, rows: slice, weights: str | None, loan: Loan | None = None) -> Parts:
         # Serialized messages that follow each other are read as one.
         kind = self._request_type
         parts: Parts = [self._shared.SerializeToString()]
@@ -203,13 +212,26 @@ class RowJob:
         if weights is not None:
             parts += delimited(kind, "weights", [weights.encode()])
         if self._words is not None:
-            words = self._words if len(self._words) == 1 else self._words[rows]
-            header = pb.Tensor(dtype=pb.D_TYPE_I32, shape=words.shape)
-            parts += delimited(kind, "allowed_tokens", frame(header, data=[words.tobytes()]))
-        return parts + delimited(kind, self._field, tensor(self._rows[rows]))
+            words = self._words_of(rows)
+            # A loan copies floats bit for bit, and knows no other type.
+            shared = loan.lend(words.view("<f4")) if loan else None
+            header = pb.Tensor(dtype=pb.D_TYPE_I32, shape=words.shape, shared=shared)
+            mask = frame(header) if shared else frame(header, data=[words.tobytes()])
+            parts += delimited(kind, "allowed_tokens", mask)
+        describe = loan.tensor if loan else tensor
+        return parts + delimited(kind, self._field, describe(self._rows[rows]))
 
-    def reply_bytes(self, rows: slice) -> int:
-        return int(rows.stop - rows.start) * 8 * (1 + self._entries)
+    def payload_bytes(self, rows: slice) -> int:
+        size = int(rows.stop - rows.start) * (self._rows.row_bytes + 8 * self._entries)
+        if self._words is not None:
+            size += self._words_of(rows).nbytes
+        for fields in self._lists:
+            size += sum(map(len, fields if len(fields) == 1 else fields[rows]))
+        return size
 
-    def accept(self, rows: slice, reply: memoryview) -> None:
-        self.gathered.add(rows, self._reply_type.FromString(bytes(reply)))
+    def _words_of(self, rows: slice) -> Array:
+        assert self._words is not None
+        return self._words if len(self._words) == 1 else self._words[rows]
+
+    def accept(self, rows: slice, response: pb.RunResponse, data: memoryview | None) -> None:
+        self.gathered.add(rows, getattr(response, self.kind))

@@ -14,7 +14,6 @@ from warpline._errors import Error, UnavailableError, from_status
 from warpline._wire import Parts
 
 T = TypeVar("T")
-Accept = Callable[[memoryview], None]
 
 # gRPC overflows on far deadlines.
 _LONGEST_TIMEOUT = 1e8

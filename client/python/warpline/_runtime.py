@@ -17,6 +17,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 
+from warpline._direct.http2 import Http2Stream
+from warpline._direct.line import Line, TaskLine, ThreadLine
 from warpline._threads import OnCaller, OnHelper, Threads
 
 T = TypeVar("T")
@@ -26,6 +28,9 @@ Send = Callable[[Iterable[bytes] | None], None]
 
 # gRPC cannot close a channel while a write is stuck in its socket, so closing waits only this long.
 _CLOSE_SECONDS = 0.25
+_STOP_SECONDS = 2.0  # Workers notice within a tick of the watchdog.
+# A smaller copy takes less time than the way to another thread and back.
+_LONG_COPY_BYTES = 1 << 20
 
 
 class Runtime(Protocol):
@@ -33,6 +38,9 @@ class Runtime(Protocol):
 
     def check_caller(self) -> None:
         """Raises if the channels that were opened so far cannot be used from here."""
+
+    def make_line(self, stream: Http2Stream) -> Line:
+        """Any thread may call it."""
 
     def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
         """Starts an RPC that can be polled with `done` and ended with `cancel`."""
@@ -59,8 +67,14 @@ class Runtime(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
-    async def gather(self, workers: Sequence[Worker]) -> None:
-        """Runs the workers at the same time."""
+    async def wait(self, future: "concurrent.futures.Future[Any]", seconds: float) -> None:
+        """Returns when `future` is done, or after `seconds`."""
+
+    async def compute(self, size: int, copy: Callable[..., None], *arguments: Any) -> None:
+        """Calls `copy`, which moves `size` bytes, beside other workers. It never outlasts this."""
+
+    async def gather(self, workers: Sequence[Worker], stop: Callable[[], None]) -> None:
+        """Runs the workers at the same time. `stop` makes them end, if the caller has to leave."""
 
     def current_task(self) -> "asyncio.Task[Any] | None":
         """None if waits do not run in tasks."""
@@ -100,6 +114,9 @@ class Blocking:
     def check_caller(self) -> None:
         """Any thread will do."""
 
+    def make_line(self, stream: Http2Stream) -> Line:
+        return ThreadLine(stream)
+
     def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
         return method.future(request, **options)
 
@@ -131,11 +148,25 @@ class Blocking:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def gather(self, workers: Sequence[Worker]) -> None:
-        others = [self._submit(worker) for worker in workers[1:]]
-        await workers[0]()
-        for other in others:
-            other.result()
+    async def wait(self, future: "concurrent.futures.Future[Any]", seconds: float) -> None:
+        concurrent.futures.wait([future], seconds)
+
+    async def compute(self, size: int, copy: Callable[..., None], *arguments: Any) -> None:
+        copy(*arguments)
+
+    async def gather(self, workers: Sequence[Worker], stop: Callable[[], None]) -> None:
+        others = []
+        try:
+            for worker in workers[1:]:
+                others.append(self._submit(worker))
+            await workers[0]()
+            for other in others:
+                other.result()
+        except BaseException:
+            # Ctrl-C reaches only the caller's thread, and the others may be writing to its arrays.
+            stop()
+            concurrent.futures.wait(others, _STOP_SECONDS)
+            raise
 
     def current_task(self) -> None:
         return None
@@ -145,16 +176,7 @@ class Blocking:
         future.add_done_callback(self._background.discard)
 
     def _submit(self, work: Worker) -> "concurrent.futures.Future[None]":
-        future: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-        def complete() -> None:
-            try:
-                future.set_result(run(work()))
-            except Exception as error:
-                future.set_exception(error)
-
-        self._threads.start(complete)
-        return future
+        return self._threads.submit(lambda: run(work()))
 
     def repeat(self, seconds: float, method: Callable[[], None]) -> None:
         reference, closed = weakref.WeakMethod(method), self._closed
@@ -178,12 +200,17 @@ class Asyncio:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._threads = Threads()
 
     def check_caller(self) -> None:
         loop = asyncio.get_running_loop()
         self._loop = self._loop or loop
         if loop is not self._loop:
             raise RuntimeError("this AsyncClient belongs to another event loop; make one for each")
+
+    def make_line(self, stream: Http2Stream) -> Line:
+        assert self._loop, "a call has begun"
+        return TaskLine(stream, self._loop)
 
     def start_unary(self, method: Any, request: bytes, options: dict[str, Any]) -> Any:
         return method(request, **options)
@@ -216,8 +243,25 @@ class Asyncio:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def gather(self, workers: Sequence[Worker]) -> None:
-        await asyncio.gather(*(worker() for worker in workers))
+    async def wait(self, future: "concurrent.futures.Future[Any]", seconds: float) -> None:
+        await asyncio.wait([asyncio.wrap_future(future)], timeout=seconds)
+
+    async def compute(self, size: int, copy: Callable[..., None], *arguments: Any) -> None:
+        if size < _LONG_COPY_BYTES:
+            return copy(*arguments)
+        future = self._threads.submit(lambda: copy(*arguments))
+        try:
+            await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            concurrent.futures.wait([future])  # A copy is over in moments.
+            raise
+
+    async def gather(self, workers: Sequence[Worker], stop: Callable[[], None]) -> None:
+        try:
+            await asyncio.gather(*(worker() for worker in workers))
+        except BaseException:
+            stop()
+            raise
 
     def current_task(self) -> "asyncio.Task[Any] | None":
         return asyncio.current_task()
@@ -239,6 +283,7 @@ class Asyncio:
     async def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._threads.close()
         loop = asyncio.get_running_loop()
         if tasks := [task for task in self._background if task.get_loop() is loop]:
             await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 
 from warpline._call import Backoff, Call
 from warpline._channel import Route
-from warpline._errors import Error, ResourceExhaustedError, UnavailableError, from_status
-from warpline._rpc import Accept, Rpc
-from warpline._wire import Parts, frame, split
+from warpline._errors import Error, ResourceExhaustedError, UnavailableError
+from warpline._replies import Reply, decode, error_of
+from warpline._rpc import Rpc
+from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
 
 # Cancels a tag that is never used. It has no reply, but shows the server that we are still here.
@@ -19,7 +20,7 @@ class Stream:
     """Carries one request at a time. It opens when made, and ends with its `async with` block."""
 
     def __init__(self, call: Call, route: Route, *, outlives_deadline: bool = False) -> None:
-        self._call = call
+        self.call = call
         self._tags = itertools.count()
         self._at_end: list[tuple[str, Parts]] = []
         self._send, messages = call.runtime.outbox()
@@ -35,7 +36,7 @@ class Stream:
     async def close(self, *, gracefully: bool = True) -> None:
         """Closing gracefully waits until the server has freed what the stream owned."""
         self._rpc.while_idle = None
-        if not self._call.pool.is_usable():
+        if not self.call.pool.is_usable():
             self._send(None)
             return
         with self._rpc:
@@ -60,62 +61,56 @@ class Stream:
         if (replica := await self._rpc.header("warpline-replica")) is not None:
             return replica
         await self._read()  # Raises what kept the stream from opening.
-        raise UnavailableError(f"{self._call.pool.target} is not a Warpline server")
+        raise UnavailableError(f"{self.call.pool.target} is not a Warpline server")
 
     async def ask(
         self,
         kind: str,
         message: Parts,
-        accept: Accept | None = None,
-        reply_bytes: int = 0,
+        *,
+        size: int = 0,
         priority: pb.Priority = pb.PRIORITY_UNSPECIFIED,
-    ) -> pb.RunResponse:
-        """As `ask_in_parts`, for a request of one message."""
-        size = sum(map(len, message)) + reply_bytes
-        return await self.ask_in_parts(kind, lambda: [message], size, accept, priority)
+    ) -> list[Reply]:
+        """As `ask_in_parts`, for a request of one message. `size` need only cover the replies."""
+        size = max(size, sum(map(len, message)))
+        return await self.ask_in_parts(kind, lambda: [message], size, priority)
+
+    async def ask_for_weights(self, kind: str, message: Parts) -> pb.TensorInfo:
+        return (await self.ask(kind, message))[-1][0].put.tensor
 
     async def ask_in_parts(
         self,
         kind: str,
         messages: Callable[[], Iterable[Parts]],
         size: int,
-        accept: Accept | None = None,
         priority: pb.Priority = pb.PRIORITY_UNSPECIFIED,
-    ) -> pb.RunResponse:
+    ) -> list[Reply]:
         """Sends `messages()` as the RunRequest field `kind`, again while the replica is busy.
 
-        `size` is about how many bytes travel, in both directions. `accept` gets each serialized
-        reply of an operation. Returns the rest of the last reply.
+        `size` is about how many bytes travel, in both directions.
         """
         self._rpc.bytes_under_way = size
-        backoff = Backoff(self._call)
+        backoff = Backoff(self.call)
         while True:
-            reply = await self._exchange(kind, messages(), accept, priority)
-            if not reply.HasField("error"):
-                return reply
-            failure = reply.error
-            error = from_status(failure.code, failure.message, retryable=failure.retryable)
-            if not isinstance(error, ResourceExhaustedError):
+            replies = await self._exchange(kind, messages(), priority)
+            if not (last := replies[-1][0]).HasField("error"):
+                return replies
+            if not isinstance(error := error_of(last), ResourceExhaustedError):
                 raise error  # If it may be retried, then on another stream.
             await backoff.pause_or_raise(error)
 
     async def _exchange(
-        self, kind: str, messages: Iterable[Parts], accept: Accept | None, priority: pb.Priority
-    ) -> pb.RunResponse:
+        self, kind: str, messages: Iterable[Parts], priority: pb.Priority
+    ) -> list[Reply]:
         tag, ended = next(self._tags), False
         # The rest of a refused upload is not worth sending.
         wanted = itertools.takewhile(lambda _: not ended, messages)
         self._send(self._tagged(tag, kind, message, priority) for message in wanted)
         try:
-            while True:
-                data = await self._read()
-                if accept is None:
-                    return pb.RunResponse.FromString(data)
-                reply, body = split(pb.RunResponse, memoryview(data), kind)
-                if not reply.HasField("error"):
-                    accept(body)
-                if reply.done:
-                    return reply
+            replies = decode(await self._read())
+            while not replies[-1][0].done:
+                replies += decode(await self._read())
+            return replies
         finally:
             ended = True
 
@@ -127,5 +122,5 @@ class Stream:
 
     async def _read(self) -> bytes:
         if (data := await self._rpc.read()) is None:
-            raise UnavailableError(f"{self._call.pool.target} ended the stream")
+            raise UnavailableError(f"{self.call.pool.target} ended the stream")
         return data

@@ -2,13 +2,17 @@
 
 import concurrent.futures
 import ipaddress
+import os
 import re
 import socket
 import threading
+from typing import Any, NamedTuple
 
 from warpline._errors import InvalidArgumentError
 
 _UNIX = ("unix:", "unix-abstract:")
+
+Address = tuple[socket.AddressFamily, Any]  # As a socket takes it.
 
 
 def check_target(target: str) -> None:
@@ -62,6 +66,59 @@ def is_local(target: str) -> bool:
     if target.startswith(_UNIX):
         return True
     return any(_is_loopback(_host(address)) for address in _addresses(target))
+
+
+def unix_path(target: str) -> str | None:
+    """For unix:PATH and unix://PATH. gRPC reads a target as a URI, so odd ones are left to it."""
+    found = re.fullmatch("unix:(?://(?=/)|(?!//))([^%?#,]+)", target)
+    return found[1] if found else None
+
+
+class Endpoint(NamedTuple):
+    """A target that can be reached without gRPC's help."""
+
+    host: str  # The name that a certificate must have.
+    authority: str
+    places: list[tuple[str, int]]  # Hosts with their ports. Empty for a Unix socket.
+    path: str | None = None
+
+    def resolve(self) -> set[Address]:
+        """Blocks while names are looked up."""
+        if self.path:
+            return {(socket.AF_UNIX, self.path)}
+        return {
+            (entry[0], entry[4])
+            for host, port in self.places
+            for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        }
+
+
+def endpoint_of(target: str) -> Endpoint | None:
+    """None if gRPC might use a proxy, or has its own way to find the target."""
+    if target.startswith(_UNIX):
+        path = unix_path(target)
+        return Endpoint("localhost", "localhost", [], path) if path else None
+    addresses = _addresses(target)
+    found = [re.fullmatch(r"(?:\[[^\]]+\]|[-\w.]+):([0-9]+)", one) for one in addresses]
+    is_list = target.startswith(("ipv4:", "ipv6:"))
+    if re.match("dns://[^/]", target) or not all(found) or (len(found) > 1 and not is_list):
+        return None
+    places = [(_host(one[0]), int(one[1])) for one in found if one]
+    if not is_local(target) and any(_may_use_proxy(host) for host, _ in places):
+        return None
+    return Endpoint(places[0][0], addresses[0], places)
+
+
+def _may_use_proxy(host: str) -> bool:
+    """gRPC also reads ranges of addresses in no_proxy. Those are left to it."""
+    if not any(name in os.environ for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return False
+    exempt = next(
+        (os.environ[one] for one in ("no_grpc_proxy", "no_proxy") if one in os.environ), ""
+    )
+    names = {name.strip().lower() for name in exempt.split(",")} - {""}
+    host = host.lower()
+    return not any(host == name or host.endswith("." + name.lstrip(".")) for name in names)
 
 
 def _addresses(target: str) -> list[str]:

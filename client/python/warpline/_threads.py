@@ -1,12 +1,15 @@
-"""The blocking client's threads, and a blocking RPC that its caller can walk away from."""
+"""A client's threads, and a blocking RPC that its caller can walk away from."""
 
+import concurrent.futures
 import queue
 import threading
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import grpc
 
+T = TypeVar("T")
 _Inbox = queue.SimpleQueue[Callable[[], None] | None]
 
 
@@ -42,6 +45,20 @@ class Threads:
             arguments = (inbox, self._idle)
             threading.Thread(target=_serve, args=arguments, name="warpline", daemon=True).start()
         inbox.put(work)
+
+    def submit(self, work: Callable[[], T]) -> "concurrent.futures.Future[T]":
+        """As `start`, for work that may raise. It cannot be cancelled."""
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+
+        def complete() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.start(complete)
+        return future
 
     def close(self) -> None:
         """Each thread ends when it has finished its work. Later work gets a new one."""

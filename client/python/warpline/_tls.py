@@ -14,7 +14,7 @@ import grpc
 
 from warpline._errors import InvalidArgumentError
 
-_REFRESH_SECONDS = 1.0
+_REFRESH_SECONDS = 0.5
 # Tags in DER, the encoding of certificates.
 _SEQUENCE, _TWO_DIGIT_YEAR_TIME = 0x30, 0x17
 
@@ -81,7 +81,10 @@ class Credentials:
             raise InvalidArgumentError("tls: give both cert and key, or neither")
         self._tls = tls
         self._pems = self._read()
-        self.current = self._checked(self._pems)
+        self.server_name = tls.server_name
+        # For gRPC, and for our own sockets. Only gRPC knows its default roots, so without `ca`
+        # there is no context.
+        self.current, self.context = self._checked(self._pems)
 
     def refresh(self) -> bool:
         """Whether `current` has just changed, because the files did."""
@@ -90,7 +93,7 @@ class Credentials:
             # must not cost working connections.
             with contextlib.suppress(OSError, InvalidArgumentError):
                 if (pems := self._read()) != self._pems:
-                    self.current, self._pems = self._checked(pems), pems
+                    (self.current, self.context), self._pems = self._checked(pems), pems
                     return True
         return False
 
@@ -102,17 +105,26 @@ class Credentials:
         self._next_look = time.monotonic() + _REFRESH_SECONDS
         return [_read_pem(name, getattr(self._tls, name)) for name in ("ca", "key", "cert")]
 
-    def _checked(self, pems: list[bytes | None]) -> grpc.ChannelCredentials:
+    def _checked(
+        self, pems: list[bytes | None]
+    ) -> tuple[grpc.ChannelCredentials, ssl.SSLContext | None]:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.set_alpn_protocols(["h2"])
         if self._tls.cert is not None:
             try:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                 context.load_cert_chain(self._tls.cert, self._tls.key, password="")
                 problem = self._date_problem(pems[2])
             except (IndexError, ValueError, ssl.SSLError) as error:
                 raise InvalidArgumentError(f"tls: cert and key are not a pair: {error}") from None
             if problem:
                 raise InvalidArgumentError(f"tls: {problem}")
-        return grpc.ssl_channel_credentials(*pems)
+        for_grpc = grpc.ssl_channel_credentials(*pems)
+        try:
+            context.load_verify_locations(cadata=(pems[0] or b"").decode("ascii", "ignore"))
+        except (ValueError, ssl.SSLError):
+            return for_grpc, None
+        return for_grpc, context
 
     def _date_problem(self, cert: bytes | None) -> str | None:
         if cert is None:

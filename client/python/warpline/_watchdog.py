@@ -101,7 +101,7 @@ class Watchdog:
                 self._abandon(channel, [rpc for rpc, _ in late], f"no answer for {_SILENCE:.0f} s")
             elif late or channel.suspect:
                 suspects.append(channel)
-        self._pool.close_retired()
+        self._pool.tick()
         if suspects and now >= self._next_inquiry:
             self._next_inquiry = math.inf
             self._pool.runtime.spawn(lambda: self._inquire(suspects))

@@ -130,7 +130,7 @@ async def upload(
         for rows in source.ranges(piece_bytes):
             yield frame(pb.PutTensorRequest(), data=[payload(source.matrix[rows])])
 
-    info = (await stream.ask_in_parts("put", messages, source.matrix.nbytes)).put.tensor
+    info = (await stream.ask_in_parts("put", messages, source.matrix.nbytes))[-1][0].put.tensor
     # A server passes over fields that it does not know, and the head would then be wrong.
     stored = (info.has_bias, info.scale or 1, info.soft_cap, name is None or name in info.names)
     if stored != (header.HasField("bias"), header.scale or 1, header.soft_cap, True):

@@ -16,7 +16,7 @@ _VARINT, _FIXED64, _DELIMITED = 0, 1, 2
 SMALL_NUMBERS = 1 << 21
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
     if value <= 0x7F:
         return bytes((value,))
     encoded = bytearray()
@@ -57,13 +57,14 @@ def _key(descriptor: Any, field: str) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _prefix(descriptor: Any, field: str, size: int) -> bytes:
-    return _varint(_key(descriptor, field)) + _varint(size)
+def prefix(kind: Any, field: str, size: int) -> bytes:
+    """What comes before the `size` bytes of a field that is not a number."""
+    return varint(_key(kind.DESCRIPTOR, field)) + varint(size)
 
 
-def delimited(kind: type[Message], field: str, body: Parts) -> Parts:
+def delimited(kind: Any, field: str, body: Parts) -> Parts:
     """One field of a `kind`: bytes, a string, a message or packed numbers, serialized already."""
-    return [_prefix(kind.DESCRIPTOR, field, sum(map(len, body))), *body]
+    return [prefix(kind, field, sum(map(len, body))), *body]
 
 
 def frame(message: Message, **fields: Parts) -> Parts:
