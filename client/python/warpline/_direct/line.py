@@ -26,8 +26,8 @@ from warpline._replies import Reply, decode
 from warpline._wire import Parts, prefix
 from warpline.v1 import warpline_pb2 as pb
 
-# A full bundle leaves at once, so that the server works while the next one is being made. With a few
-# bytes for each request, this still fits the smallest limit that a server can have on a message.
+# A full bundle leaves at once, so that the server works while the next one is being made. With a
+# few bytes for each request, this still fits a server's smallest limit on a message.
 _BUNDLE_BYTES = 112 << 10
 _BUNDLE_REQUESTS = 1024
 
