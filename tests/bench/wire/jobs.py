@@ -1,6 +1,7 @@
 """The jobs that every contender runs, their inputs, and the check of their answers."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# Makes one call, with inputs that it was given beforehand.
+Call = Callable[[], Array]
 TOP_K = 50
 
 
@@ -42,8 +45,9 @@ class Job:
 
     def inputs(self) -> list[Array]:
         if self.kind == "probs":
-            weights = np.exp(8 * np.random.default_rng(0).standard_normal((self.rows, self.n)))
-            return [(weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)]
+            shape = (self.rows, self.n)
+            weights = np.exp(8 * np.random.default_rng(0).standard_normal(shape, np.float32))
+            return [weights / weights.sum(axis=1, keepdims=True)]
         a = halves(self.rows, self.k)
         return [a, halves(self.n, self.k)] if self.kind == "gemm-inline" else [a]
 

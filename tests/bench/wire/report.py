@@ -12,6 +12,7 @@ from typing import Any
 Results = dict[str, Any]
 # What each link adds to a contender's name in the results.
 LINKS = {"plaintext": "", "mutual TLS": "_tls"}
+CLIENTS = {"cpp": "C++", "python": "Python"}
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -87,22 +88,82 @@ def baselines(races: Results) -> None:
 def previous(races: Results) -> None:
     def row(name: str, old: Results, new: Results) -> list[object]:
         cells = [f"{latency(run):,.0f} ({spread(run)})" for run in (old, new)]
-        rates = [old["rows_per_s"], new["rows_per_s"]]
-        return [name, *cells, times(latency(old) / latency(new)), *rates]
+        return [name, *cells, times(latency(old) / latency(new))]
 
     table(
-        ["Median µs (all turns)", "Previous", "Now", "Speed-up", "Rows/s before", "Rows/s now"],
+        ["Median µs (all turns)", "Previous", "Now", "Speed-up"],
         (
             row(f"{name}, {label}", race[f"{client}_previous"], race[client])
-            for label, client in (("C++", "cpp"), ("Python", "python"))
+            for client, label in CLIENTS.items()
             for name, race in races.items()
             if {client, f"{client}_previous"} <= race.keys()
         ),
     )
 
 
+def callers(races: Results) -> None:
+    def row(name: str, now: Results, old: Results | None) -> list[object]:
+        rate = now["rows_per_s"]
+        before = [old["rows_per_s"], times(rate / old["rows_per_s"])] if old else ["", ""]
+        return [name, rate, *before, latency(now), latency(now, "p99"), latency(old) if old else ""]
+
+    table(
+        ["Hidden state to token", "Tokens a second", "Previous", "Speed-up"]
+        + ["p50, µs", "p99, µs", "Previous p50, µs"],
+        (row(name, r["now"], r.get("previous")) for name, r in races.items() if "now" in r),
+    )
+    if all("now" in races[f"{name}, 1 caller"] for name in ("C++", "Python")):
+        lone = {name: races[f"{name}, 1 caller"]["now"] for name in ("C++", "Python")}
+        print(f"One Python caller takes {ratio(lone, 'Python', 'C++')} the C++ client's time.\n")
+
+
+def shared(races: Results) -> None:
+    print("From shared arrays, over a Unix socket. Triton uses its system shared memory.\n")
+    table(
+        [
+            "Median µs",
+            "Client",
+            "Warpline",
+            "Pinned copy",
+            "Over the copy",
+            "Triton",
+            "Than Triton",
+        ],
+        (
+            [name, label, median(race, ours), median(race, "pinned"), ratio(race, ours, "pinned")]
+            + [median(race, "triton_shared"), ratio(race, "triton_shared", ours)]
+            for name, race in races.items()
+            for ours, label in ((f"{client}_shared", label) for client, label in CLIENTS.items())
+        ),
+    )
+    print("From ordinary arrays, over a Unix socket.\n")
+    table(
+        ["Median µs", "Client", "Now", "Previous", "Speed-up"],
+        (
+            [name, label, median(race, client), median(race, f"{client}_previous")]
+            + [ratio(race, f"{client}_previous", client)]
+            for name, race in races.items()
+            for client, label in CLIENTS.items()
+        ),
+    )
+
+
+def beside_bulk(cases: Results) -> None:
+    table(
+        ["1 caller beside", "Idle p50, µs", "p50", "Idle p99", "p99", "p99 grows"]
+        + ["Bulk alone, µs", "Bulk slows"],
+        (
+            [name, latency(case["idle"]), latency(case["beside"])]
+            + [latency(case["idle"], "p99"), latency(case["beside"], "p99")]
+            + [times(latency(case["beside"], "p99") / latency(case["idle"], "p99"))]
+            + [latency(case["alone"]), ratio(case, "bulk", "alone")]
+            for name, case in cases.items()
+        ),
+    )
+
+
 def samples(races: Results) -> None:
-    """How far the figures of `baselines` can be trusted."""
+    """How far the figures of a suite of races can be trusted."""
     table(
         ["Job", "Contender", "Calls timed", "Medians of its turns, µs"],
         (
@@ -178,13 +239,14 @@ def plot(by_name: Results, path: str) -> None:
 
 def main() -> None:
     results = json.loads(Path(sys.argv[1]).read_text())
-    printers = {show.__name__: show for show in (baselines, previous, other_jobs, scaling, curves)}
-    for part, found in results.items():
-        print(f"## {part}\n")
-        printers.get(part, loads)(found)
-    if "baselines" in results:
-        print("## samples\n")
-        samples(results["baselines"])
+    own = (baselines, previous, callers, shared, other_jobs, scaling, curves, beside_bulk)
+    printers = {show.__name__: show for show in own}
+    for suite, found in results.items():
+        print(f"## {suite}\n")
+        printers.get(suite, loads)(found)
+    for suite in sorted({"baselines", "callers", "shared"} & results.keys()):
+        print(f"## samples of {suite}\n")
+        samples(results[suite])
     if len(sys.argv) > 2:
         plot(results["curves"], sys.argv[2])
 

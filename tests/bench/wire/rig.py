@@ -1,5 +1,6 @@
-"""Starts the contenders on loopback, and runs the programs that load them."""
+"""Starts the contenders on this machine, and runs the programs that load them."""
 
+import itertools
 import json
 import os
 import socket
@@ -41,8 +42,11 @@ class Process:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._popen.terminate()
+        self.stop()
         self._popen.wait()
+
+    def stop(self) -> None:
+        self._popen.terminate()
 
     @property
     def running(self) -> bool:
@@ -78,6 +82,10 @@ class Process:
             raise subprocess.CalledProcessError(self._popen.returncode, self._popen.args)
         return output
 
+    def report(self) -> Results:
+        """Waits for the results of `warpline bench`."""
+        return dict(json.loads(self.output()))
+
     def take_peak_bytes(self) -> int:
         """The most resident memory since the last call."""
         folder = Path(f"/proc/{self._popen.pid}")
@@ -112,6 +120,7 @@ class Rig(ExitStack):
     def __init__(self, programs: Path, folder: Path, backend: str) -> None:
         super().__init__()
         self._programs, self._folder, self._backend = programs, folder, backend
+        self._sockets = itertools.count()
         self._server_identity, self._client_identity = certificates.make(folder / "certificates")
 
     def _weights_file(self, job: Job) -> Path:
@@ -125,10 +134,12 @@ class Rig(ExitStack):
         resident: Sequence[Job],
         *flags: object,
         tls: bool = False,
+        unix: bool = False,
         programs: Path | None = None,
     ) -> Process:
         program = (programs or self._programs) / "warpline-server"
-        command = [program, "--listen", "127.0.0.1:0", *flags]
+        address = f"unix:{self._folder}/{next(self._sockets)}.sock" if unix else "127.0.0.1:0"
+        command = [program, "--listen", address, *flags]
         command += ["--backend", self._backend, "--log-level", "error"]
         if tls:
             own = self._server_identity
@@ -148,10 +159,10 @@ class Rig(ExitStack):
         return self.enter_context(Triton(*layout))
 
     def start_caller(
-        self, client: str, server: Process, tls: bool = False, package: Path | None = None
+        self, client: str, target: str, tls: bool = False, package: Path | None = None
     ) -> Process:
         """`client` is one of caller.py's. `package` is a folder with another warpline package."""
-        command = [sys.executable, SCRIPTS / "caller.py", client, server.target]
+        command = [sys.executable, SCRIPTS / "caller.py", client, target]
         command += [self._client_identity.folder] * tls
         environment = {"PYTHONPATH": os.pathsep.join([str(package), *sys.path])} if package else {}
         return self.enter_context(Process(command, environment))
@@ -180,17 +191,6 @@ class Rig(ExitStack):
         program = (programs or self._programs) / "warpline"
         command = [program, "bench", "--json", "--target", server.target]
         return Process([*command, *job.flags(), "--duration", seconds, *flags])
-
-    def bench(
-        self,
-        server: Process,
-        job: Job,
-        seconds: float,
-        *flags: object,
-        programs: Path | None = None,
-    ) -> Results:
-        process = self.start_bench(server, job, seconds, *flags, programs=programs)
-        return dict(json.loads(process.output()))
 
     def bare_us(self, job: Job, seconds: float, shape: tuple[int, int]) -> float:
         """The median time for the job's bytes over `shape`: connections, and streams in all."""

@@ -1,4 +1,4 @@
-"""Measures Warpline end to end, over loopback, beside its baselines. report.py shows the results.
+"""Measures Warpline end to end, on one machine, beside its baselines. report.py shows the results.
 
 It needs PyTorch and the warpline package. For Triton, add tritonclient and give the folder of an
 unzipped nvidia-pytriton wheel. What fails is left out of the results, and the exit code is 1.
@@ -9,129 +9,130 @@ import json
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from field import Field
 from jobs import Job
-from rig import PIECE_BYTES, Process, Results, Rig
+from rig import PIECE_BYTES, Results, Rig
 
 Turn = Callable[[], Results]
 
+# The suites in the order in which they run, with the servers and callers of field.py that they use.
+SUITES = {
+    "callers": "python python_asyncio python_asyncio_tls python_old python_asyncio_old "
+    "python_asyncio_tls_old",
+    "shared": "pinned python_local python_shared python_local_old triton_shared",
+    "baselines": "python python_tls python_one_connection numpy plain plain_tls triton triton_tls",
+    "previous": "python python_old",
+    "beside_bulk": "ours local",
+    "merging": "ours unmerged",
+    "curves": "ours unmerged",
+    "other_jobs": "ours",
+    "scaling": "ours",
+}
 
-class Suite:
-    def __init__(self, rig: Rig, args: argparse.Namespace) -> None:
-        self.rig, self.rounds, self.seconds, self.calls = rig, args.rounds, args.seconds, args.calls
-        self.failures: list[str] = []
-        self.planned: set[Process] = set()
-        vocabulary, width = 128256 // args.shrink, 4096 // args.shrink
-        self.sample = Job("probs", 1, vocabulary)
-        self.gemm = Job("gemm", 1, width, width)
-        self.qkv = Job("gemm", 1, 5120 // args.shrink, 2048 // args.shrink)
-        self.head = Job("hidden", 1, vocabulary, width)
-        self.big_sample = replace(self.sample, rows=64)
-        self.big_gemm = replace(self.gemm, rows=8192)
-        self.headline_jobs = {
-            "Sample 64 rows": self.big_sample,
-            "Sample 1 row": self.sample,
-            "GEMM, M = 1": self.gemm,
-            "GEMM, M = 8,192": self.big_gemm,
-        }
-        self.start(args)
 
-    def start(self, args: argparse.Namespace) -> None:
-        """Starts everything side by side, and waits, so that nothing is timed beside a start."""
-        rig, resident = self.rig, [self.gemm, self.qkv, self.head]
-        # By a contender's name: its Python client, its server, and whether they use TLS.
-        clients: dict[str, tuple[str, Process, bool]] = {}
-        if "baselines" in args.parts:
-            for suffix, tls in (("", False), ("_tls", True)):
-                clients["plain" + suffix] = "plain", rig.start_plain(self.gemm, tls), tls
-                if args.triton:
-                    server = rig.start_triton(args.triton, self.gemm, tls)
-                    clients["triton" + suffix] = "triton", server, tls
-        self.secure = rig.start_warpline([self.gemm], tls=True)
-        self.ours = rig.start_warpline(resident)
-        self.unmerged = rig.start_warpline([self.head], "--no-merge")
-        clients["python"] = "warpline", self.ours, False
-        clients["python_tls"] = "warpline", self.secure, True
-        clients["python_one_connection"] = "warpline-one-connection", self.ours, False
-        clients["numpy"] = "numpy", self.ours, False
-        if args.previous:
-            self.old_programs = args.previous / "bin"
-            self.old = rig.start_warpline(resident, programs=self.old_programs)
-            self.old_python = rig.start_caller(
-                "warpline", self.old, package=args.previous / "python"
-            )
-            assert self.old_python.target
-        self.callers: dict[str, Process] = {}
-        for name, client in reversed(clients.items()):  # The baselines' servers are ready last.
-            with self.surviving(f"starting {name}"):
-                self.callers[name] = rig.start_caller(*client)
-        for name, process in {**self.callers, "the unmerged server": self.unmerged}.items():
-            with self.surviving(f"starting {name}"):
-                assert process.target
-        self.plan_gemms(self.ours)
-        self.plan_gemms(self.secure, *rig.client_tls_flags())
-        if args.previous:
-            self.plan_gemms(self.old, programs=self.old_programs)
-        with self.surviving("planning"):
-            rig.await_idle_gpu()
+class Suites:
+    def __init__(self, field: Field, args: argparse.Namespace) -> None:
+        self.field, self.rig = field, field.rig
+        self.rounds, self.seconds, self.calls = args.rounds, args.seconds, args.calls
+        self.large_jobs = {"Sample 64 rows": field.big_sample, "GEMM, M = 8,192": field.big_gemm}
+        self.headline_jobs = {"Sample 1 row": field.sample, "GEMM, M = 1": field.gemm}
+        self.headline_jobs |= self.large_jobs
 
-    def plan_gemms(self, server: Process, *flags: object, programs: Path | None = None) -> None:
-        """Shows the server the headline shapes, for which it then times plans in the background."""
-        for job in (self.gemm, self.big_gemm):
-            with self.surviving("planning"):
-                self.bench(server, job, *flags, programs=programs)()
-
-    @contextmanager
-    def surviving(self, step: str) -> Iterator[None]:
-        """Notes a failure and goes on, since time on a GPU is too dear to lose the rest."""
-        try:
-            yield
-        except Exception:
-            traceback.print_exc()
-            self.failures.append(step)
-
-    def interleave(self, contenders: Mapping[str, Turn], by: str = "p50") -> Results:
+    def interleave(self, contenders: Mapping[str, Turn | None], by: str = "p50") -> Results:
         """Runs the contenders in turn, several times over, and keeps each one's middle turn.
 
-        It gains `turns_us`, the time of every turn, and `all_calls`, their count of calls.
+        It gains `turns_us`, the time of every turn, and `all_calls`, their count of calls. `by` is
+        the latency that ranks the turns, or "rate".
         """
-        turns: dict[str, list[Results]] = {name: [] for name in contenders}
+        present = {name: turn for name, turn in contenders.items() if turn}
+        turns: dict[str, list[Results]] = {name: [] for name in present}
         for round_index in range(self.rounds):
             # Every other round runs backwards, so that no contender always follows the same one.
-            for name in list(contenders)[:: -1 if round_index % 2 else 1]:
-                with self.surviving(name):
-                    turns[name].append(contenders[name]())
+            for name in list(present)[:: -1 if round_index % 2 else 1]:
+                with self.field.surviving(name):
+                    turns[name].append(present[name]())
 
         def middle(found: list[Results]) -> Results:
-            found.sort(key=lambda turn: turn["latency_us"][by])
+            found.sort(key=lambda t: -t["rows_per_s"] if by == "rate" else t["latency_us"][by])
             return {
                 **found[self.rounds // 2],
-                "turns_us": [turn["latency_us"][by] for turn in found],
+                "turns_us": [turn["latency_us"]["p50" if by == "rate" else by] for turn in found],
                 "all_calls": sum(turn.get("calls", 0) for turn in found),
             }
 
         return {name: middle(found) for name, found in turns.items() if len(found) == self.rounds}
 
-    def bench(
-        self, server: Process, job: Job, *flags: object, programs: Path | None = None
-    ) -> Turn:
-        # Large calls are few, so their turns are longer.
-        seconds = self.seconds * (2 if job.request_bytes > PIECE_BYTES else 1)
-        return partial(self.rig.bench, server, job, seconds, *flags, programs=programs)
+    def cpp(self, server: str, job: Job, callers: int = 1, *flags: object) -> Turn | None:
+        if server not in self.field.servers:
+            return None
+        seconds = self._seconds(callers)
+        return partial(self.field.bench, server, job, seconds, "--callers", callers, *flags)
 
-    def python(self, caller: Process, job: Job, callers: int = 1) -> Turn:
-        return partial(caller.turn, job, self.seconds, self.calls, callers)
+    def python(self, caller: str, job: Job, callers: int = 1) -> Turn | None:
+        if not (process := self.field.callers.get(caller)):
+            return None
+        return partial(process.turn, job, self._seconds(callers), self.calls, callers)
 
-    def race(self, job: Job, tls: bool) -> Results:
+    def _seconds(self, callers: int) -> float:
+        """Many callers take a moment to get going, so their turns are longer."""
+        return float(self.seconds * (2 if callers > 1 else 1))
+
+    def callers(self) -> Results:
+        """Hidden state to token. Each release's clients call its own server."""
+        self.field.plan(["ours", "secure", "old", "old_secure"], head := self.field.head)
+        cpp, python = partial(self.cpp, job=head), partial(self.python, job=head)
+        races = {
+            "C++, 1 caller": (cpp, "ours", "old", 1),
+            "Python, 1 caller": (python, "python", "python_old", 1),
+            "Python, 1 task": (python, "python_asyncio", "python_asyncio_old", 1),
+            "C++, 256 callers": (cpp, "ours", "old", 256),
+            "C++, 256 callers, mutual TLS": (cpp, "secure", "old_secure", 256),
+            "Python, 64 tasks": (python, "python_asyncio", "python_asyncio_old", 64),
+            "Python, 64 tasks, mutual TLS": (
+                python,
+                "python_asyncio_tls",
+                "python_asyncio_tls_old",
+                64,
+            ),
+            "Python, 64 threads": (python, "python", "python_old", 64),
+        }
+        return {
+            name: self.interleave(
+                {"now": turn(now, callers=count), "previous": turn(old, callers=count)},
+                by="rate" if count > 1 else "p50",
+            )
+            for name, (turn, now, old, count) in races.items()
+        }
+
+    def shared(self) -> Results:
+        """The large jobs on the server's machine, from shared arrays and from ordinary ones."""
+        self.field.plan(["local", "old_local"], self.field.big_gemm)
+
+        def race(job: Job) -> Results:
+            return self.interleave(
+                {
+                    "pinned": self.python("pinned", job),
+                    "cpp_shared": self.cpp("local", job, 1, "--shared"),
+                    "python_shared": self.python("python_shared", job),
+                    "triton_shared": self.python("triton_shared", job),
+                    "cpp": self.cpp("local", job),
+                    "cpp_previous": self.cpp("old_local", job),
+                    "python": self.python("python_local", job),
+                    "python_previous": self.python("python_local_old", job),
+                }
+            )
+
+        return {name: race(job) for name, job in self.large_jobs.items()}
+
+    def _against_baselines(self, job: Job, tls: bool) -> Results:
         shape = self.rig.best_bare_shape(job, self.seconds / 3)
-        contenders: dict[str, Turn] = {
-            "cpp": self.bench(self.ours, job),
+        contenders: dict[str, Turn | None] = {
+            "cpp": self.cpp("ours", job),
             "bare": lambda: {
                 "latency_us": {"p50": self.rig.bare_us(job, self.seconds, shape)},
                 "shape": shape,
@@ -139,112 +140,108 @@ class Suite:
         }
         names = ["python", "plain", "triton"]
         if tls:
-            contenders["cpp_tls"] = self.bench(self.secure, job, *self.rig.client_tls_flags())
-            names += [f"{name}_tls" for name in names]
+            contenders["cpp_tls"] = self.cpp("secure", job)
+            # With the large GEMM, these two baselines would take over half a minute.
+            names += ["python_tls"] + ["plain_tls", "triton_tls"] * (job != self.field.big_gemm)
         if job.request_bytes > PIECE_BYTES:  # A smaller call uses one connection anyway.
             names.append("python_one_connection")
         if job.kind == "probs":
             names.append("numpy")
-        contenders |= {n: self.python(self.callers[n], job) for n in names if n in self.callers}
-        return self.interleave(contenders)
+        return self.interleave(contenders | {name: self.python(name, job) for name in names})
 
     def baselines(self) -> Results:
+        gemm = self.field.gemm
+        self.field.plan(["ours", "secure"], gemm, self.field.big_gemm)
         others = {
-            "GEMM, M = 16": replace(self.gemm, rows=16),
-            "GEMM, M = 256, B sent": replace(self.gemm, kind="gemm-inline", rows=256),
+            "GEMM, M = 16": replace(gemm, rows=16),
+            "GEMM, M = 256, B sent": replace(gemm, kind="gemm-inline", rows=256),
         }
         jobs = self.headline_jobs | others
-        return {name: self.race(job, tls=name not in others) for name, job in jobs.items()}
+        return {
+            name: self._against_baselines(job, name not in others) for name, job in jobs.items()
+        }
 
     def previous(self) -> Results:
-        """Each release's clients call its own server."""
+        """The headline jobs over TCP. Each release's clients call its own server."""
+        self.field.plan(["ours", "old"], self.field.gemm, self.field.big_gemm)
 
-        def race(job: Job, callers: int = 1) -> Results:
-            flags = ["--callers", callers]
+        def race(job: Job) -> Results:
             return self.interleave(
                 {
-                    "cpp": self.bench(self.ours, job, *flags),
-                    "cpp_previous": self.bench(self.old, job, *flags, programs=self.old_programs),
-                    "python": self.python(self.callers["python"], job, callers),
-                    "python_previous": self.python(self.old_python, job, callers),
+                    "cpp": self.cpp("ours", job),
+                    "cpp_previous": self.cpp("old", job),
+                    "python": self.python("python", job),
+                    "python_previous": self.python("python_old", job),
                 }
             )
 
-        races = {name: race(job) for name, job in self.headline_jobs.items()}
-        self.plan_merged_launches(self.ours)
-        self.plan_merged_launches(self.old, self.old_programs)
-        races["Hidden state to token, 1 caller"] = race(self.head)
-        races["Hidden state to token, 64 callers"] = race(self.head, 64)
-        return races
-
-    def other_jobs(self) -> Results:
-        jobs = {
-            "GEMM, M = 972": replace(self.gemm, rows=972),
-            "GEMM 5120 x 2048, M = 1": self.qkv,
-            "GEMM 5120 x 2048, M = 952": replace(self.qkv, rows=952),
-            "Hidden state to token": self.head,
-        }
-        return self.interleave({name: self.bench(self.ours, job) for name, job in jobs.items()})
-
-    def plan_merged_launches(self, server: Process, programs: Path | None = None) -> None:
-        """A server times plans for new batch sizes in the background. Left to run on, that would
-        take the GPU from the server that is measured next."""
-        if server not in self.planned:
-            for callers in (4, 16, 64, 128):
-                self.bench(server, self.head, "--callers", callers, programs=programs)()
-            self.planned.add(server)
-        self.rig.await_idle_gpu()
-
-    def merging(self) -> Results:
-        self.plan_merged_launches(self.ours)
-        servers = {"on": self.ours, "off": self.unmerged}
-        return self.interleave(
-            {name: self.bench(s, self.head, "--callers", 64) for name, s in servers.items()}
-        )
+        return {name: race(job) for name, job in self.headline_jobs.items()}
 
     def beside_bulk(self) -> Results:
-        seconds = 2 * self.seconds * self.rounds
+        field, seconds = self.field, 3 * self.seconds
+        field.plan(["ours", "local"], field.head, field.big_gemm)
 
-        def small() -> Results:
-            return self.rig.bench(self.ours, self.head, seconds)
+        def small(server: str) -> Results:
+            turn = partial(field.bench, server, field.head, seconds)
+            return dict(self.interleave({"small": turn}, by="p99")["small"])
 
-        def beside(job: Job) -> Results:
-            bulk = self.rig.start_bench(self.ours, job, seconds + 1.2)
+        def case(server: str, job: Job, *flags: object) -> Results:
+            alone = field.bench(server, job, self.seconds, *flags)
+            bulk = field.start_bench(server, job, self.rounds * (seconds + 0.25) + 1, *flags)
             time.sleep(0.7)  # For the bulk job to make its input and begin.
-            result = small()
+            beside = small(server)
             assert bulk.running, "the bulk job ended too soon"
-            return {**result, "bulk": json.loads(bulk.output())}
+            return {"idle": idle[server], "beside": beside, "alone": alone, "bulk": bulk.report()}
 
-        contenders: dict[str, Turn] = {"1 caller": small}
-        for name, job in {"GEMM": self.big_gemm, "sampling": self.big_sample}.items():
-            contenders[f"{name} alone"] = self.bench(self.ours, job)
-            contenders[f"1 caller beside {name}"] = partial(beside, job)
-        runs = self.interleave(contenders, by="p99")
-        slowed = {f"bulk of {name}": run.pop("bulk") for name, run in runs.items() if "bulk" in run}
-        return runs | slowed
+        idle = {server: small(server) for server in ("ours", "local")}
+        cases = {
+            "GEMMs of M = 8,192": partial(case, "ours", field.big_gemm),
+            "sampling of 64 rows": partial(case, "ours", field.big_sample),
+            "those GEMMs, from shared arrays": partial(case, "local", field.big_gemm, "--shared"),
+        }
+        results = {}
+        for name, measure in cases.items():
+            with field.surviving(name):
+                results[name] = measure()
+        return results
+
+    def merging(self) -> Results:
+        self.field.plan(["ours", "unmerged"], head := self.field.head)
+        return self.interleave(
+            {"on": self.cpp("ours", head, 64), "off": self.cpp("unmerged", head, 64)}
+        )
+
+    def curves(self) -> Results:
+        self.field.plan(["ours", "unmerged"], head := self.field.head)
+
+        def curve(server: str, most: int) -> list[Results]:
+            counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128, 256) if count <= most]
+            return [self.field.bench(server, head, self.seconds, "--callers", n) for n in counts]
+
+        return {"merging on": curve("ours", 256), "merging off": curve("unmerged", 32)}
+
+    def other_jobs(self) -> Results:
+        field = self.field
+        jobs = {
+            "GEMM, M = 972": replace(field.gemm, rows=972),
+            "GEMM 5120 x 2048, M = 1": field.qkv,
+            "GEMM 5120 x 2048, M = 952": replace(field.qkv, rows=952),
+            "Hidden state to token": field.head,
+        }
+        return self.interleave({name: self.cpp("ours", job) for name, job in jobs.items()})
 
     def scaling(self) -> Results:
+        server = self.field.servers["ours"]
+
         def measure(job: Job) -> Results:
-            self.ours.take_peak_bytes()
-            result = self.rig.bench(self.ours, job, self.seconds * self.rounds)
-            return {**result, "server_bytes": self.ours.take_peak_bytes()}
+            server.take_peak_bytes()
+            result = self.field.bench("ours", job, self.seconds * self.rounds)
+            return {**result, "server_bytes": server.take_peak_bytes()}
 
         return {
             name: [measure(job), measure(replace(job, rows=10 * job.rows))]
-            for name, job in {"Sample": self.big_sample, "GEMM": self.big_gemm}.items()
+            for name, job in {"Sample": self.field.big_sample, "GEMM": self.field.big_gemm}.items()
         }
-
-    def curves(self) -> Results:
-        def curve(server: Process, most: int) -> list[Results]:
-            self.rig.await_idle_gpu()
-            counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= most]
-            return [self.bench(server, self.head, "--callers", count)() for count in counts]
-
-        self.plan_merged_launches(self.ours)
-        return {"merging on": curve(self.ours, 128), "merging off": curve(self.unmerged, 32)}
-
-
-PARTS = ["baselines", "previous", "merging", "curves", "other_jobs", "scaling", "beside_bulk"]
 
 
 def main() -> None:
@@ -257,26 +254,32 @@ def main() -> None:
         "--previous", type=Path, metavar="FOLDER", help="an earlier release, in bin/ and python/"
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.3, help="of one contender's turn")
-    parser.add_argument("--calls", type=int, default=5, help="the fewest in a Python client's turn")
+    parser.add_argument("--seconds", type=float, default=0.25, help="of one contender's turn")
+    parser.add_argument("--calls", type=int, default=7, help="the fewest in a Python client's turn")
     parser.add_argument("--shrink", type=int, default=1, help="divides V, N and K, for a trial run")
-    parser.add_argument("--parts", nargs="+", choices=PARTS)
+    parser.add_argument(
+        "--suites", nargs="+", choices=SUITES, help="only these; the default is all"
+    )
     args = parser.parse_args()
-    args.parts = args.parts or [part for part in PARTS if part != "previous" or args.previous]
-    if "previous" in args.parts and not args.previous:
-        parser.error("the part `previous` needs --previous")
+    names = args.suites or [name for name in SUITES if name != "previous" or args.previous]
+    if "previous" in names and not args.previous:
+        parser.error("the suite `previous` needs --previous")
 
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Rig(args.bin, Path(folder), args.backend) as rig:
-        suite = Suite(rig, args)
+        field = Field(rig, args)
+        field.start(one for name in names for one in SUITES[name].split())
+        suites = Suites(field, args)
         results: Results = {}
-        for part in args.parts:
-            print(f"{time.monotonic() - began:4.0f} s: measuring {part}", file=sys.stderr)
-            with suite.surviving(part):
-                results[part] = getattr(suite, part)()
+        for name in names:
+            print(f"{time.monotonic() - began:4.0f} s: measuring {name}", file=sys.stderr)
+            with field.surviving(name):
+                results[name] = getattr(suites, name)()
                 args.out.write_text(json.dumps(results))
-    if suite.failures:
-        sys.exit("failed: " + ", ".join(dict.fromkeys(suite.failures)))
+        field.stop()
+    print(f"{time.monotonic() - began:4.0f} s: done", file=sys.stderr)
+    if field.failures:
+        sys.exit("failed: " + ", ".join(dict.fromkeys(field.failures)))
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ Only the wheel's server program is used: PyTriton's own API would add a hop to e
 is also the model that Triton loads.
 """
 
+import atexit
 import os
 import socket
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from certificates import EXPECT_SERVER_NAME, Identity
-from jobs import Array, Job
+from jobs import Array, Call, Job
 
 CONFIG = """
 backend: "python"
@@ -95,9 +97,7 @@ class Client:
         self._client = tritonclient.grpc.InferenceServerClient(target, **options)
 
     def run(self, job: Job, inputs: list[Array]) -> Array:
-        names, dtype, output = (
-            (["probs"], "FP32", "tokens") if job.kind == "probs" else (["a", "b"], "FP16", "c")
-        )
+        names, dtype, output = _signature(job)
         tensors = [
             self._api.InferInput(name, list(array.shape), dtype).set_data_from_numpy(array)
             for name, array in zip(names, inputs, strict=False)
@@ -105,3 +105,36 @@ class Client:
         wanted = [self._api.InferRequestedOutput(output)]
         result: Array = self._client.infer("jobs", tensors, outputs=wanted).as_numpy(output)
         return result
+
+    def prepare_shared(self, job: Job, inputs: list[Array]) -> Call:
+        """The input and the result stay in Triton's system shared memory, so a call copies none."""
+        from tritonclient.utils import shared_memory
+
+        def region(role: str, size: int) -> tuple[Any, str]:
+            name = f"warpline_bench_{os.getpid()}_{job.kind}_{job.rows}_{role}"
+            handle = shared_memory.create_shared_memory_region(name, f"/{name}", size)
+            atexit.register(shared_memory.destroy_shared_memory_region, handle)
+            self._client.register_system_shared_memory(name, f"/{name}", size)
+            return handle, name
+
+        names, dtype, output = _signature(job)
+        given, given_name = region("in", job.request_bytes)
+        shared_memory.set_shared_memory_region(given, inputs)
+        tensor = self._api.InferInput(names[0], list(inputs[0].shape), dtype)
+        tensor.set_shared_memory(given_name, job.request_bytes)
+        result, result_name = region("out", job.reply_bytes)
+        wanted = self._api.InferRequestedOutput(output)
+        wanted.set_shared_memory(result_name, job.reply_bytes)
+        layout = (np.int64, [job.rows]) if job.kind == "probs" else (np.float16, [job.rows, job.n])
+
+        def call() -> Array:
+            self._client.infer("jobs", [tensor], outputs=[wanted])
+            view: Array = shared_memory.get_contents_as_numpy(result, *layout)
+            return view
+
+        return call
+
+
+def _signature(job: Job) -> tuple[list[str], str, str]:
+    """The inputs' names and type, and the output's name."""
+    return (["probs"], "FP32", "tokens") if job.kind == "probs" else (["a", "b"], "FP16", "c")
