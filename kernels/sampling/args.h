@@ -104,6 +104,8 @@ struct SampleArgs {
   // If set, `input` holds a GEMM's sums, and the rows are the logits that this makes of them. It
   // needs kLogits, kF32 and a `row_stride` that is a multiple of 4.
   HeadTransform head;
+  // For a GPU. If set, the launch does nothing when it finds 0 there.
+  const uint32_t* only_if = nullptr;
 };
 
 }  // namespace warpline::kernels

@@ -8,79 +8,15 @@
 
 namespace warpline::kernels::sampling {
 
-inline constexpr int kFewEach = kFew / 32;
-
-// Up to kFew candidates in the registers of a warp, in order of position.
-class FewTokens {
- public:
-  // The block compares every pair of the `count` candidates, which ranks and orders them at once.
-  // Those past the first k get no weight. `room` holds 2 kFew words of shared memory.
-  __device__ FewTokens(const Key* candidates, int count, int k, const Weigher& weigher,
-                       uint64_t* room) {
-    // The fewer the candidates, the more threads share each one's comparisons.
-    const int shift = __clz(max(count, 32) - 1) - __clz(kThreads - 1);
-    const int index = Thread() >> shift;
-    const int helper = Thread() - (index << shift);
-    const Key key = candidates[min(index, count - 1)];
-    const uint64_t weight = weigher.Weight(ValueOf(key));
-    uint32_t rank_and_place = 0;
-#pragma unroll 1
-    for (int first = helper; first < count; first += 8 << shift) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        // What lies past the candidates is still shared memory, and is not counted.
-        const Key other = candidates[first + (i << shift)];
-        const bool real = first + (i << shift) < count;
-        if (real && other > key) rank_and_place += 1 << 16;
-        if (real && PositionOf(other) < PositionOf(key)) rank_and_place += 1;
-      }
-    }
-    rank_and_place = SumOverNeighbours(rank_and_place, shift);
-    if (index < count && helper == 0) {
-      room[rank_and_place & 0xffff] = key;
-      room[kFew + (rank_and_place & 0xffff)] = rank_and_place >> 16 < k ? weight : 0;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kFewEach; ++i) {
-      const int place = Thread() * kFewEach + i;
-      keys_[i] = place < count ? room[place] : 0;
-      weights_[i] = place < count ? room[kFew + place] : 0;
-    }
-  }
-
-  // These two are for warp 0 alone. A cut never falls.
-  __device__ uint64_t Weigh(Key cut) {
-    sum_ = 0;
-#pragma unroll
-    for (int i = 0; i < kFewEach; ++i) sum_ += weights_[i] = keys_[i] >= cut ? weights_[i] : 0;
-    return WarpSum(sum_);
-  }
-
-  __device__ Located Locate(uint64_t mass) const {
-    uint64_t offset = mass - WarpPrefix(sum_);
-    const int owner = __ffs(__ballot_sync(kAllLanes, offset < sum_)) - 1;
-    Located own = {};
-#pragma unroll
-    for (int i = 0; i < kFewEach; ++i) {
-      if (offset < weights_[i]) own = {keys_[i], weights_[i]};
-      offset -= weights_[i];
-    }
-    return {__shfl_sync(kAllLanes, own.key, owner), __shfl_sync(kAllLanes, own.weight, owner)};
-  }
-
- private:
-  Key keys_[kFewEach];
-  uint64_t weights_[kFewEach];
-  uint64_t sum_;
-};
-
 // Shared memory adds only 32 bits atomically, so block 0 sums a tile's mass as two halves.
 inline constexpr int kLowBits = kWeightBits / 2;
 
+// What a tile's word holds: its mass, the sums of two halves, or its mass and a count.
+enum class TileWord { kMass, kHalves, kCounted };
+
 // Tokens weighed tile by tile. A token is located by its tile, which is then read again.
-// `masses_from(cut)` gives a word for each tile: its mass, or with kHalves the sums of two halves.
-template <bool kHalves, typename RowType, typename MassesFrom>
+// `masses_from(cut)` gives a word for each tile.
+template <TileWord kWord, typename RowType, typename MassesFrom>
 class TiledTokens {
  public:
   __device__ TiledTokens(Selector<RowType>& selector, const Weigher& weigher,
@@ -90,23 +26,40 @@ class TiledTokens {
   __device__ uint64_t Weigh(Key cut) {
     cut_ = cut;
     masses_ = masses_from_(cut);
-    const int first = Thread() * tiles_each();
-    uint64_t mass = 0;
+    // Each warp adds them all up for itself, which is quicker than the barriers of sharing that.
+    const int end = min((Lane() + 1) * tiles_each(), selector_.row.tiles());
+    lane_mass_ = 0;
+    lane_count_ = 0;
 #pragma unroll 1
-    for (int tile = first; tile < min(first + tiles_each(), selector_.row.tiles()); ++tile) {
-      mass += MassOf(tile);
+    for (int first = Lane() * tiles_each(); first < end; first += 5) {
+#pragma unroll
+      for (int tile = first; tile < first + 5; ++tile) {
+        const uint64_t word = tile < end ? masses_[tile] : 0;
+        lane_mass_ += MassIn(word);
+        if constexpr (kWord == TileWord::kCounted) lane_count_ += word >> kCountShift;
+      }
     }
-    tiles_.Lay(selector_.scratch.masses, {mass});
-    return tiles_.length();
+    return WarpSum(lane_mass_);
   }
 
-  __device__ Located Locate(uint64_t mass) const {
-    RulerScratch<uint64_t>& scratch = selector_.scratch.masses;
-    const Hit<uint64_t> run = tiles_.Find(scratch, mass);
-    int tile = run.index * tiles_each();
-    mass = run.offset;
-    while (tiles_each() > 1 && mass >= MassOf(tile)) mass -= MassOf(tile++);
+  // With TileWord::kCounted, how many tokens were weighed.
+  __device__ int Count() const { return WarpSum(lane_count_); }
 
+  __device__ Located Locate(uint64_t mass) const {
+    const Hit<uint64_t> token = Find(mass);
+    return {MakeKey(selector_.row.At(token.index), token.index), token.amount};
+  }
+
+  // The hit's index is a position in the row.
+  __device__ Hit<uint64_t> Find(uint64_t mass) const {
+    // Offsets wrap around when the point lies before a lane's tiles, and so fail the test.
+    mass -= WarpPrefix(lane_mass_);
+    const int owner = __ffs(__ballot_sync(kAllLanes, mass < lane_mass_)) - 1;
+    mass = __shfl_sync(kAllLanes, mass, owner);
+    int tile = owner * tiles_each();
+    while (mass >= MassIn(masses_[tile])) mass -= MassIn(masses_[tile++]);
+
+    RulerScratch<uint64_t>& scratch = selector_.scratch.masses;
     const int start[] = {tile * kTile + 4 * Thread()};
     float values[1][4];
     selector_.row.LoadQuads(start, values);
@@ -115,18 +68,17 @@ class TiledTokens {
     Ruler<uint64_t, 4> tokens;
     tokens.Lay(scratch, WeightsOf(keys, values[0], weigher_, cut_));
     const Hit<uint64_t> token = tokens.Find(scratch, mass);
-    const int position = tile * kTile + token.index;
-    return {MakeKey(selector_.row.At(position), position), token.amount};
+    return {tile * kTile + token.index, token.offset, token.amount};
   }
 
  private:
   static_assert(kTile == 4 * kThreads);
 
-  __device__ int tiles_each() const { return (selector_.row.tiles() + kThreads - 1) / kThreads; }
+  __device__ int tiles_each() const { return (selector_.row.tiles() + 31) / 32; }
 
-  __device__ uint64_t MassOf(int tile) const {
-    const uint64_t word = masses_[tile];
-    return kHalves ? (word >> 32 << kLowBits) + static_cast<uint32_t>(word) : word;
+  __device__ static uint64_t MassIn(uint64_t word) {
+    if (kWord == TileWord::kHalves) return (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
+    return kWord == TileWord::kCounted ? word % (uint64_t{1} << kCountShift) : word;
   }
 
   Selector<RowType>& selector_;
@@ -134,13 +86,14 @@ class TiledTokens {
   MassesFrom masses_from_;
   Key cut_;
   const uint64_t* masses_;
-  Ruler<uint64_t, 1> tiles_;  // A thread's amount is that of its tiles_each() tiles.
+  uint64_t lane_mass_;  // Of the lane's tiles_each() tiles.
+  uint32_t lane_count_;
 };
 
-template <bool kHalves, typename RowType, typename MassesFrom>
+template <TileWord kWord, typename RowType, typename MassesFrom>
 __device__ Key DrawByTiles(Selector<RowType>& selector, const Weigher& weigher, Key cut,
                            MassesFrom masses_from) {
-  TiledTokens<kHalves, RowType, MassesFrom> tokens(selector, weigher, masses_from);
+  TiledTokens<kWord, RowType, MassesFrom> tokens(selector, weigher, masses_from);
   return Draw(tokens, cut, selector.scratch.params, selector.scratch.first_word);
 }
 
@@ -188,15 +141,48 @@ __device__ Shortlist MakeShortlist(Selector<RowType>& selector, Key floor, int k
   return ShortlistOf(selector, floor, k, estimate, selector.Gather(estimate));
 }
 
-// As MakeShortlist, for a large k. But it usually draws the token too, and then returns its key.
+// Tries to draw from the first k tokens without finding the k-th, which is near `estimate`. Returns
+// a key with the token's position, or 0 if this way cannot tell.
+//
+// It draws from the *heavy* tokens, those of at least 12 times the weight at `estimate`, once it
+// has counted no more than k. The rest of the first k weigh at most `doubt` in all. Adding them
+// would move the drawn point, and the start of each token's interval, forward by no more than
+// that. So a point further than `doubt` from both ends of its token's interval stays in it.
 template <typename RowType>
-__device__ Key DrawFromSpread(Selector<RowType>& selector, Key floor, int k, int groups,
-                              const Weigher& weigher, Shortlist& list) {
+__device__ Key DrawFromHeavy(Selector<RowType>& selector, InputKind kind, Key floor, int k,
+                             const Weigher& weigher, Key estimate) {
+  const RowParams& params = selector.scratch.params;
+  // Relative to the largest weight, which is at most 2^40.
+  const float least = fmaxf(12 * 0x1p-40F * weigher.Weight(ValueOf(estimate)), 0x1p-33F);
+  // With more doubt than this, too many tries would fail.
+  if (params.top_p < 1 || k * least > 0x1p-10F) return 0;
+  const auto masses_from = [&](Key cut) {
+    selector.row.template SendTileMasses</*kCounts=*/true>(selector.team, weigher, cut);
+    return selector.team.Receive(selector.row.tiles());
+  };
+  TiledTokens<TileWord::kCounted, RowType, decltype(masses_from)> heavy(selector, weigher,
+                                                                        masses_from);
+  const uint64_t mass =
+      heavy.Weigh(max(floor, Floor(kind, params.temperature, least).Under(weigher.max)));
+  const int missing = k - heavy.Count();
+  if (missing < 0) return 0;
+  const uint64_t doubt = missing * (static_cast<uint64_t>(least * 0x1p40F) + 1);
+  const Hit<uint64_t> hit = heavy.Find(MulHigh(selector.scratch.first_word, mass));
+  return hit.offset >= doubt && hit.offset + doubt < hit.amount ? MakeKey(0, hit.index) : 0;
+}
+
+// As MakeShortlist, for a large k. But it usually draws the token too, and then returns a key with
+// its position.
+template <typename RowType>
+__device__ Key DrawFromSpread(Selector<RowType>& selector, InputKind kind, Key floor, int k,
+                              int groups, const Weigher& weigher, Shortlist& list) {
   const Key estimate = selector.Estimate(floor, groups);
+  if (const Key key = DrawFromHeavy(selector, kind, floor, k, weigher, estimate); key != 0)
+    return key;
   Spread spread(selector, weigher, estimate);
   if (const Key cut = spread.CutAt(k); cut != 0) {
-    return DrawByTiles<false>(selector, weigher, cut,
-                              [&](Key at) { return spread.MassesFrom(at); });
+    return DrawByTiles<TileWord::kMass>(selector, weigher, cut,
+                                        [&](Key at) { return spread.MassesFrom(at); });
   }
   list = ShortlistOf(selector, floor, k, estimate, spread.count());
   return 0;
@@ -219,13 +205,13 @@ template <typename RowType>
 __device__ Key DrawFrom(Selector<RowType>& selector, const Shortlist& list, int k,
                         const Weigher& weigher) {
   if (list.candidates == 0) {
-    return DrawByTiles<false>(selector, weigher, list.cut, [&](Key cut) {
+    return DrawByTiles<TileWord::kMass>(selector, weigher, list.cut, [&](Key cut) {
       selector.row.SendTileMasses(selector.team, weigher, cut);
       return selector.team.Receive(selector.row.tiles());
     });
   }
   if (list.candidates > kFew) {
-    return DrawByTiles<true>(selector, weigher, list.cut, [&](Key cut) {
+    return DrawByTiles<TileWord::kHalves>(selector, weigher, list.cut, [&](Key cut) {
       return WeighCandidates(selector, list.candidates, weigher, cut);
     });
   }

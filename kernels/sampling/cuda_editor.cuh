@@ -9,23 +9,13 @@
 #include <type_traits>
 
 #include "kernels/head/transform.h"
-#include "kernels/sampling/cuda_launch.h"
-#include "kernels/sampling/cuda_team.cuh"
+#include "kernels/sampling/cuda_cluster.cuh"
+#include "kernels/sampling/cuda_layout.h"
 #include "kernels/sampling/draw.h"
 
 namespace warpline::kernels::sampling {
 
-inline constexpr int kSegment = 32;
-
-// A block remembers the results of a row's first so many edits. It works the others out again.
-inline constexpr int kRememberedEdits = 2048;
-
-struct alignas(8) SegmentEdits {
-  uint32_t marks;  // A bit for each token that has an edit.
-  uint32_t first;  // The first of those edits, among the row's.
-};
-
-// In shared memory. The arrays exist only if some row of the launch has edits.
+// The arrays exist only if some row of the launch has edits.
 struct EditorMemory {
   const RowParams* params;
   bool has_arrays;
@@ -109,7 +99,7 @@ class Editor {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const uint32_t position = edit[i].token + lead_;
-        own[i] = (position / kTile & (Team::size() - 1)) == Team::rank() &&
+        own[i] = (position / kTile & (Deal::size() - 1)) == Deal::rank() &&
                  first + i * kThreads < params.edit_count;
         logit[i] = own[i] ? BiasedAt(row, position) : 1;
       }
@@ -241,7 +231,7 @@ class Editor {
   }
 
   __device__ static int OwnSegment(uint32_t position) {
-    return Team::Share(position / kTile) * 32 + position / kSegment % 32;
+    return Deal::Share(position / kTile) * 32 + position / kSegment % 32;
   }
 
   __device__ const float* bias() const { return kHasHead ? args_.head.bias : nullptr; }

@@ -3,10 +3,9 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_HINTS_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_HINTS_CUH_
 
-#include <algorithm>
 #include <cstdint>
 
-#include "kernels/sampling/cuda_team.cuh"
+#include "kernels/sampling/cuda_cluster.cuh"
 
 namespace warpline::kernels::sampling {
 
@@ -16,31 +15,13 @@ __device__ void Prefetch(Address address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The bytes in which a launch's rows have their masks, or their edits. It changes no result.
-class Hint {
- public:
-  // Nothing if `first` is negative.
-  template <typename T>
-  void Include(const T* array, int64_t first, int64_t count) {
-    if (first < 0 || count == 0) return;
-    begin_ = std::min(begin_, reinterpret_cast<uintptr_t>(array + first));
-    end_ = std::max(end_, reinterpret_cast<uintptr_t>(array + first + count));
-  }
-
-  void ShareAmong(int64_t blocks) { share_ = begin_ < end_ ? (end_ - begin_ - 1) / blocks + 1 : 0; }
-
-  // Fetches this block's share, up to a cache line for each thread.
-  __device__ void Follow() const {
-    const uint32_t offset = Thread() * 128;
-    const uintptr_t address = begin_ + blockIdx.x * share_ + offset;
-    if (offset < share_ && address < end_) Prefetch(address);
-  }
-
- private:
-  uintptr_t begin_ = UINTPTR_MAX;
-  uintptr_t end_ = 0;
-  uint64_t share_ = 0;
-};
+// Fetches this block's share, up to a cache line for each thread. It changes no result.
+__device__ inline void Follow(const Hint& hint) {
+  const uint32_t offset = Thread() * 128;
+  const uint32_t block = kHasClusters ? blockIdx.x : Deal::row() * Deal::size() + Deal::rank();
+  const uintptr_t address = hint.begin + block * hint.share + offset;
+  if (offset < hint.share && address < hint.end) Prefetch(address);
+}
 
 }  // namespace warpline::kernels::sampling
 

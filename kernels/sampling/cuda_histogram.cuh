@@ -2,7 +2,7 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_HISTOGRAM_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_HISTOGRAM_CUH_
 
-#include "kernels/sampling/cuda_team.cuh"
+#include "kernels/sampling/cuda_cluster.cuh"
 #include "kernels/sampling/draw.h"
 
 namespace warpline::kernels::sampling {
@@ -82,7 +82,7 @@ class Narrower {
   // Block 0 takes everyone's counts, and tells them the answer.
   __device__ Hit<uint32_t> FindInCluster() {
     if (Team::rank() > 0) {
-      auto* sums = static_cast<uint32_t*>(__cluster_map_shared_rank(histogram_.bins, 0));
+      auto* sums = Team::Theirs(histogram_.bins, 0);
       for (int bin = Thread(); bin < kBins; bin += kThreads) {
         const uint32_t count = histogram_.bins[bin];
         histogram_.bins[bin] = 0;

@@ -12,7 +12,7 @@ namespace warpline::kernels::sampling {
 template <bool kWholeCluster>
 __device__ Totals AddUp(Team& team, const Totals& own) {
   constexpr int kFields = 3;
-  static_assert(kFields * kWarps * kMaxBlocksPerRow <= kGroups);
+  static_assert(kFields * kWarps * kMaxClusterBlocks <= kGroups);
   const int warps = kWholeCluster ? kWarps * Team::size() : kWarps;
   const uint64_t fields[kFields] = {WarpSum(own.mass), WarpSum(own.depth),
                                     WarpSum(static_cast<uint32_t>(own.count))};
@@ -120,8 +120,7 @@ class KeptSet {
       uint32_t count = 0;
       for (int rank = 0; rank < (kWholeRow ? Team::size() : 1); ++rank) {
         const Bin* own = bins + Thread();
-        const Bin bin =
-            InCluster() ? *static_cast<Bin*>(__cluster_map_shared_rank(own, rank)) : *own;
+        const Bin bin = InCluster() ? *Team::Theirs(own, rank) : *own;
         mass += uint64_t{bin.high} << 32 | bin.low;
         count += bin.count;
       }

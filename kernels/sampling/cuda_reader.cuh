@@ -7,9 +7,9 @@
 
 #include <type_traits>
 
+#include "kernels/sampling/cuda_cluster.cuh"
 #include "kernels/sampling/cuda_editor.cuh"
-#include "kernels/sampling/cuda_launch.h"
-#include "kernels/sampling/cuda_team.cuh"
+#include "kernels/sampling/cuda_layout.h"
 
 namespace warpline::kernels::sampling {
 
@@ -17,11 +17,6 @@ inline constexpr int kQuadsPerLane = kTile / 32 / 4;
 
 // A lane's share of a tile. Its quad i is 128 i + 4 lane tokens into the tile.
 using TileValues = float[kQuadsPerLane][4];
-
-// The most tiles that a row spans: its start is moved back to a segment's boundary.
-WARPLINE_SHARED constexpr int MaxTiles(int vocabulary) {
-  return (vocabulary + kSegment - 2) / kTile + 1;
-}
 
 // How far a load takes the values of an edited row: to the head's bias, or through every step.
 // kOwn is kFinal for this block's tiles, for which it is quicker.
@@ -51,7 +46,7 @@ class RowReader {
   __device__ int tiles() const { return (lead_ + vocabulary_ + kTile - 1) / kTile; }
   __device__ int own_segments() const { return own_tiles() * 32; }
   __device__ int own_tiles() const {
-    return Team::Share(tiles() + Team::size() - 1 - Team::rank());
+    return Deal::Share(tiles() + Deal::size() - 1 - Deal::rank());
   }
 
   __device__ int TokenAt(int position) const { return position - lead_; }
@@ -60,7 +55,7 @@ class RowReader {
 
   // Tiles are dealt in turn, because a language model's likely tokens crowd the low ids.
   __device__ static int SegmentStart(uint32_t segment) {
-    return (segment / 32 * Team::size() + Team::rank()) * kTile + segment % 32 * kSegment;
+    return (segment / 32 * Deal::size() + Deal::rank()) * kTile + segment % 32 * kSegment;
   }
 
   __device__ float At(int position) const {

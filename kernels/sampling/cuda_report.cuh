@@ -9,28 +9,21 @@
 
 namespace warpline::kernels::sampling {
 
-// One launch reports on one distribution of each row, and lists tokens only as they are edited. So
-// raw log-probabilities wait for a second launch if the first must find the row's kept set, or if
-// they include the top n of an edited row.
-WARPLINE_SHARED bool NeedsSecondLaunch(const RowParams& row) {
-  return WantsLogprobs(row, LogprobsMode::kRaw) &&
-         (NeedsKeptSet(row) || (UsesEdits(row) && row.top_logprobs > 0));
-}
-
 // What one launch does for one row.
 struct Duties {
   // With Spans::kRaw, no row of the launch needs more than raw log-probabilities of logits. Most
   // duties are then constants, which makes a much quicker kernel.
   template <Spans kSpans>
-  __device__ static Duties For(InputKind kind, const RowParams& row, bool second_launch) {
+  __device__ static Duties For(InputKind kind, const RowParams& row, const Launch& launch) {
+    const bool second_launch = launch.second;
     Duties duties = {.draws = !second_launch && row.task == RowTask::kDraw};
     if constexpr (kSpans == Spans::kRaw) {
       duties.raw = duties.by_spans = true;
       duties.logprobs = row.task == RowTask::kScore || row.top_logprobs >= 0;
     } else {
       duties.ranks = row.task == RowTask::kTop;
-      duties.raw =
-          WantsLogprobs(row, LogprobsMode::kRaw) && second_launch == NeedsSecondLaunch(row);
+      duties.raw = WantsLogprobs(row, LogprobsMode::kRaw) &&
+                   second_launch == NeedsSecondLaunch(row, launch.defers_raw);
       duties.processed = !second_launch && NeedsKeptSet(row);
       duties.logprobs =
           duties.raw || (duties.processed && WantsLogprobs(row, LogprobsMode::kProcessed));
@@ -119,18 +112,19 @@ __device__ __forceinline__ void Report(const SampleArgs& args, const Launch& lau
   const InputKind kind =
       kSpans == Spans::kRaw || RowType::kIsEdited ? InputKind::kLogits : args.kind;
   const RowParams& params = selector.scratch.params;
-  RowResult& result = args.results[selector.RowIndex()];
+  RowResult& result = args.results[Deal::row()];
   const bool leads = Thread() == 0 && Team::rank() == 0;
 
   // Survey.
   Duties duties = {};
-  selector.template StartSurvey<kSpans, /*kLoadsAhead=*/!RowType::kIsEdited>(
+  const bool goes_on = selector.template StartSurvey<kSpans, /*kLoadsAhead=*/!RowType::kIsEdited>(
       args, launch, [&](const RowParams& row) {
-        duties = Duties::For<kSpans>(kind, row, second_launch);
+        duties = Duties::For<kSpans>(kind, row, launch);
         return Survey{.k = duties.k > 0 ? duties.shortlisted() : duties.listed(),
                       .use_edits = !second_launch && UsesEdits(row),
                       .sums_spans = duties.by_spans};
       });
+  if (!goes_on) return;
   // What depends only on the parameters is worked out while the blocks' messages travel.
   if (Thread() == kThreads - 1 && duties.draws) selector.scratch.first_word = FirstWord(params);
   const int groups = selector.GroupsFor(duties.shortlisted());
@@ -241,7 +235,7 @@ __device__ __forceinline__ void Report(const SampleArgs& args, const Launch& lau
       const float value = ValueOf(keys[i]);
       place = {selector.row.TokenOf(keys[i]), duties.ranks ? value : reported.Logprob(value)};
     }
-    if (i < duties.top_size) args.top[selector.RowIndex() * args.top_stride + i] = place;
+    if (i < duties.top_size) args.top[Deal::row() * args.top_stride + i] = place;
     if (i < duties.list_size) args.lists[params.first_listed + i] = place;
   }
 }

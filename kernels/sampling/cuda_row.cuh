@@ -5,10 +5,10 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_ROW_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_ROW_CUH_
 
+#include "kernels/sampling/cuda_cluster.cuh"
 #include "kernels/sampling/cuda_hints.cuh"
 #include "kernels/sampling/cuda_reader.cuh"
 #include "kernels/sampling/cuda_spans.cuh"
-#include "kernels/sampling/cuda_team.cuh"
 #include "kernels/sampling/report.h"
 
 namespace warpline::kernels::sampling {
@@ -35,6 +35,10 @@ struct Range {
   uint32_t top;     // The largest value, or NaN.
   uint32_t bottom;  // The smallest maximum of a segment that has mass, or kNegative.
 };
+
+// A tile's mass leaves the bits of a word from this one up free, for a count of its tokens.
+inline constexpr int kCountShift = 52;
+static_assert((uint64_t{kTile} << kWeightBits) < uint64_t{1} << kCountShift);
 
 // The weights of some keys, and 0 for those below `cut`.
 template <size_t kCount>
@@ -81,7 +85,7 @@ class Row : public RowReader<Element, kEdited> {
  public:
   using Reader::own_segments, Reader::own_tiles, Reader::SegmentStart;
 
-  // `maxima` and `live` have room for this block's segments, in shared memory.
+  // `maxima` and `live` have room for this block's segments.
   __device__ Row(const SampleArgs& args, int64_t index, float* maxima, uint16_t* live,
                  const EditorMemory& editor_memory)
       : Reader(args, index, editor_memory), maxima_(maxima), live_(live) {}
@@ -99,11 +103,11 @@ class Row : public RowReader<Element, kEdited> {
   __device__ void ConfigureEditor(bool use_edits) { editor_.Configure(use_edits); }
 
   // The first pass. Returns what this warp found; the maxima are ready after a barrier. With
-  // `sums_spans`, it sends the row's spans to `spans`.
-  // With kLoadsAhead, a warp loads its next tile before it looks at one, which takes more
+  // `sums_spans`, it sends the row's spans to `spans`. Without `reads`, it only works out the
+  // edits. With kLoadsAhead, a warp loads its next tile before it looks at one, which takes more
   // registers.
   template <Spans kSpans, bool kLoadsAhead>
-  __device__ Range Scan(bool sums_spans, const Team& team, SpanMessage* spans) const {
+  __device__ Range Scan(bool reads, bool sums_spans, const Team& team, SpanMessage* spans) const {
     constexpr bool kMayBeProbs = kSpans != Spans::kRaw && !kEdited;
     Range range = {0, ~0U};
     float min = INFINITY;
@@ -117,8 +121,9 @@ class Row : public RowReader<Element, kEdited> {
     };
     // A warp's only tile is loaded while the edits are worked out. More would get in their way.
     const bool loads_first = kLoadsAhead || (kEdited && own_tiles() <= kWarps);
-    if (loads_first) load(Warp());
+    if (loads_first && reads) load(Warp());
     if constexpr (kEdited) editor_.Prepare(base_, maxima_);
+    if (!reads) return range;
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
       if (!loads_first) load(tile);
       TileValues values;
@@ -178,22 +183,30 @@ class Row : public RowReader<Element, kEdited> {
   // shared memory and starts at zero.
   __device__ int ListSegments(Key cut, int& size) const {
     const Bar bar(cut);
-    const int start = SegmentStart(Thread());
     const int stride = kThreads * kSegment * Team::size();
-    uint32_t bits = 0;
+    // A round has a bit for each of a thread's segments. Blocks that can form a cluster need one.
+    constexpr int kRound = 32 * kThreads;
+    static_assert(kMaxTilesPerBlock * 32 <= kRound);
+    int done = 0;
+    do {
+      const int start = SegmentStart(done + Thread());
+      const int count = kHasClusters ? own_segments() : min(own_segments() - done, kRound);
+      uint32_t bits = 0;
 #pragma unroll 1
-    for (int first = 0; first * kThreads < own_segments(); first += 4) {
+      for (int first = 0; first * kThreads < count; first += 4) {
 #pragma unroll
-      for (int i = first; i < first + 4; ++i) {
-        const int segment = Thread() + i * kThreads;
-        const bool reaches =
-            maxima_[min(segment, own_segments() - 1)] >= bar.At(start + i * stride);
-        bits |= (reaches & (segment < own_segments())) << i;
+        for (int i = first; i < first + 4; ++i) {
+          const int segment = Thread() + i * kThreads;
+          const bool reaches =
+              maxima_[done + min(segment, count - 1)] >= bar.At(start + i * stride);
+          bits |= (reaches & (segment < count)) << i;
+        }
       }
-    }
-    Append(bits, size, [&](int slot, int i) {
-      live_[slot] = static_cast<uint32_t>(start + i * stride) / kSegment;
-    });
+      Append(bits, size, [&](int slot, int i) {
+        live_[slot] = static_cast<uint32_t>(start + i * stride) / kSegment;
+      });
+      done += kRound;
+    } while (!kHasClusters && done < own_segments());
     __syncthreads();
     return size;
   }
@@ -216,7 +229,9 @@ class Row : public RowReader<Element, kEdited> {
     }
   }
 
-  // Sends every block the mass at or above `cut` of each of this block's tiles.
+  // Sends every block the mass at or above `cut` of each of this block's tiles. With kCounts,
+  // the word also has how many tokens those are.
+  template <bool kCounts = false>
   __device__ void SendTileMasses(const Team& team, const Weigher& weigher, Key cut) const {
     const Bar bar(cut);
     for (int tile = Warp(); tile < own_tiles(); tile += kWarps) {
@@ -225,8 +240,15 @@ class Row : public RowReader<Element, kEdited> {
       if (Reaching(tile, bar) != 0) {
         TileValues values;
         const float least = LoadTileFor(bar, start, values);
-        mass = WarpSum(weigher.logits ? LaneMass<true>(values, least, weigher)
-                                      : LaneMass<false>(values, least, weigher));
+        mass = weigher.logits ? LaneMass<true>(values, least, weigher)
+                              : LaneMass<false>(values, least, weigher);
+        if constexpr (kCounts) {
+          uint32_t count = 0;
+#pragma unroll
+          for (int i = 0; i < 4 * kQuadsPerLane; ++i) count += values[i / 4][i % 4] >= least;
+          mass += uint64_t{count} << kCountShift;
+        }
+        mass = WarpSum(mass);
       }
       SendTileMass(team, tile, mass);
     }

@@ -6,22 +6,17 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_SELECT_CUH_
 
-#include <algorithm>
-#include <iterator>
+#include <cstddef>
 
+#include "kernels/sampling/cuda_few.cuh"
 #include "kernels/sampling/cuda_histogram.cuh"
+#include "kernels/sampling/cuda_kernels.h"
+#include "kernels/sampling/cuda_relay.cuh"
 #include "kernels/sampling/cuda_row.cuh"
 
 namespace warpline::kernels::sampling {
 
-inline constexpr int kGroups = 512;
 inline constexpr int kGroupsEach = kGroups / kThreads;
-
-// So many candidates fit in a warp.
-inline constexpr int kFew = 128;
-
-// A Spread pools up to so many keys, and may read 7 words past them.
-inline constexpr int kMostPooled = kThreads;
 
 // Each list that a kernel makes has its own counter, so that none has to be reset.
 inline constexpr int kLists = 16;
@@ -46,41 +41,19 @@ struct Scratch {
   int list_sizes[kLists];
 };
 
-// Where the arrays of a block's dynamic shared memory start, in bytes. The candidates are first.
-struct Layout {
-  static Layout For(int vocabulary, const Plan& plan, bool has_edits, bool has_spans) {
-    const int tiles = MaxTiles(vocabulary);
-    const int segments = (tiles + plan.blocks_per_row - 1) / plan.blocks_per_row * 32;
-    Layout layout = {.candidates = plan.candidates,
-                     .inbox_words = std::max(kGroups + kMaxBlocksPerRow, tiles + kMostPooled + 7)};
-    layout.inboxes = layout.candidates * sizeof(Key);
-    layout.spans = layout.inboxes + 2 * layout.inbox_words * sizeof(uint64_t);
-    layout.edits = layout.spans + (has_spans ? tiles * sizeof(SpanMessage) : 0);
-    layout.remembered = layout.edits + (has_edits ? segments * sizeof(SegmentEdits) : 0);
-    layout.maxima = layout.remembered + (has_edits ? kRememberedEdits * sizeof(float) : 0);
-    layout.live = layout.maxima + segments * sizeof(float);
-    layout.end = layout.live + segments * sizeof(uint16_t);
-    return layout;
-  }
-
-  int candidates;
-  int inbox_words;
-  int inboxes;
-  int spans;
-  int edits;
-  int remembered;
-  int maxima;
-  int live;
-  int end;
-};
-
-// What a kernel is told beside the caller's arguments.
-struct Launch {
-  Layout layout;
-  bool second = false;  // See NeedsSecondLaunch.
-  Hint masks;
-  Hint edits;
-};
+// Word number Thread() of the row's parameters, for the threads that have one.
+__device__ inline uint32_t ParamWordOf(const SameDraw& same) {
+  const int field = Thread() / 2 * sizeof(uint64_t);
+  const SameDraw::Numbers numbers = field == offsetof(RowParams, seed)   ? same.seeds
+                                    : field == offsetof(RowParams, step) ? same.steps
+                                                                         : SameDraw::Numbers{};
+  const uint64_t key = same.params.row_key + (same.keys_by_row ? Deal::row() : 0);
+  uint32_t word = reinterpret_cast<const uint32_t*>(&same.params)[Thread()];
+  if (field == offsetof(RowParams, row_key)) word = key >> Thread() % 2 * 32;
+  if (numbers.data == nullptr) return word;
+  return reinterpret_cast<const uint32_t*>(numbers.data +
+                                           Deal::row() * numbers.stride)[Thread() % 2];
+}
 
 // What a row needs of the first pass.
 struct Survey {
@@ -94,42 +67,38 @@ struct AnyValue {
   __device__ bool operator()(float /*value*/) const { return true; }
 };
 
-// A row, and the cluster that works on it. The survey comes first.
+// A row, and the blocks that work on it. The survey comes first.
 template <typename RowType>
 class Selector {
  public:
-  __device__ Selector(const SampleArgs& args, const Layout& layout, Scratch& scratch, char* memory)
-      : scratch(scratch),
-        row(args, RowIndex(), reinterpret_cast<float*>(memory + layout.maxima),
-            reinterpret_cast<uint16_t*>(memory + layout.live),
-            {&scratch.params, layout.remembered > layout.edits,
-             reinterpret_cast<SegmentEdits*>(memory + layout.edits),
-             reinterpret_cast<float*>(memory + layout.remembered)}),
-        team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
-             layout.inbox_words),
-        candidates(reinterpret_cast<Key*>(memory)),
-        spans(reinterpret_cast<SpanMessage*>(memory + layout.spans)),
-        capacity_(layout.candidates) {}
-
-  __device__ static int64_t RowIndex() { return Team::Share(blockIdx.x); }
+  __device__ Selector(const SampleArgs& args, const Launch& launch, Scratch& scratch, char* memory)
+      : Selector(args, launch.layout, scratch, memory,
+                 BaseOfArrays(launch.layout, launch.relay, memory)) {}
 
   // Makes the first pass, and sends the other blocks what this one found. Loads scratch.params on
-  // the way, and calls `survey_for` once with them, to get the Survey.
+  // the way, and calls `survey_for` once with them, to get the Survey. Returns false for a
+  // scout, which has nothing left to do.
   template <Spans kSpans, bool kLoadsAhead, typename SurveyFor>
-  __device__ void StartSurvey(const SampleArgs& args, const Launch& launch, SurveyFor survey_for) {
+  __device__ bool StartSurvey(const SampleArgs& args, const Launch& launch, SurveyFor survey_for) {
     // Other rows do not need their parameters until the pass is over.
     constexpr bool kWaits = kSpans == Spans::kIfAsked || RowType::kIsEdited;
     const bool carries = Thread() < sizeof(RowParams) / 4;
-    const auto* words = reinterpret_cast<const uint32_t*>(args.params + RowIndex());
-    const uint32_t param_word = carries ? words[Thread()] : 0;
-    ClearBins(scratch.histogram);
-    if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
+    const Leg leg = LegOf(launch.relay);
     if constexpr (kWaits) row.PrefetchStart();
     if constexpr (RowType::kIsEdited) {
-      launch.edits.Follow();
-      launch.masks.Follow();
-      row.ClearEditor();
+      Follow(launch.edits);
+      Follow(launch.masks);
     }
+    AwaitEarlierKernel();
+    uint32_t param_word = 0;
+    if (carries) {
+      param_word = kSpans == Spans::kNever && args.params == nullptr
+                       ? ParamWordOf(launch.same)
+                       : reinterpret_cast<const uint32_t*>(args.params + Deal::row())[Thread()];
+    }
+    ClearBins(scratch.histogram);
+    if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
+    if constexpr (RowType::kIsEdited) row.ClearEditor();
     // A cluster barrier invalidates L1, so wait on it before loading the row.
     Team::Meet();
     Survey survey = {};
@@ -140,12 +109,18 @@ class Selector {
     }
     if constexpr (RowType::kIsEdited) row.ConfigureEditor(survey.use_edits);
     const bool sums_spans = kSpans == Spans::kRaw || survey.sums_spans;
-    const Range found = row.template Scan<kSpans, kLoadsAhead>(sums_spans, team, spans);
+    Range found =
+        row.template Scan<kSpans, kLoadsAhead>(leg != Leg::kFinish, sums_spans, team, spans);
+    if (leg == Leg::kFinish) found = TakeOver(launch.relay, launch.layout, spans);
     if (Lane() == 0) scratch.warp_ranges[Warp()] = BitCast<uint64_t>(found);
     if (carries && !kWaits) scratch.param_words[Thread()] = param_word;
     __syncthreads();
 
     const Range own = BitCast<Range>(scratch.warp_ranges[Lane() % kWarps]).OverWarp();
+    if (leg == Leg::kScout) {
+      HandOver(launch.relay, launch.layout, row, own, sums_spans ? spans : nullptr);
+      return false;
+    }
     if (Thread() < Team::size()) {
       team.Send(Thread(), team.inbox() + kGroups + Team::rank(), BitCast<uint64_t>(own));
     }
@@ -155,7 +130,7 @@ class Selector {
     const int k = survey.k;
     has_groups_ = k > 0;
     has_quad_groups_ = survey.quad_groups;
-    if (!has_groups_) return;
+    if (!has_groups_) return true;
 
     // In a large cluster several threads work out each group, and share the sending.
     const int own_groups = Team::Share(kGroups);
@@ -169,6 +144,7 @@ class Selector {
       if (i == 0 || group != first_group) key = GroupKey(group, own_groups, k);
       team.Send(slot * Team::size() / kGroups, places + group, key);
     }
+    return true;
   }
 
   // Waits for the other blocks' findings.
@@ -327,6 +303,20 @@ class Selector {
   SpanMessage* const spans;  // In block 0, after the survey.
 
  private:
+  __device__ Selector(const SampleArgs& args, const Layout& layout, Scratch& scratch, char* memory,
+                      char* arrays)
+      : scratch(scratch),
+        row(args, Deal::row(), reinterpret_cast<float*>(arrays + layout.maxima),
+            reinterpret_cast<uint16_t*>(arrays + layout.live),
+            {&scratch.params, layout.live > layout.edits,
+             reinterpret_cast<SegmentEdits*>(arrays + layout.edits),
+             reinterpret_cast<float*>(memory + layout.remembered)}),
+        team(scratch.barriers, reinterpret_cast<uint64_t*>(memory + layout.inboxes),
+             layout.inbox_words),
+        candidates(reinterpret_cast<Key*>(memory)),
+        spans(reinterpret_cast<SpanMessage*>(arrays + layout.spans)),
+        capacity_(layout.candidates) {}
+
   // A key that some token of the group reaches. It names the end of the segment with the group's
   // maximum, so that even among equal values, groups rank by position as tokens do.
   __device__ Key GroupKey(int group, int stride, int k) const {

@@ -2,21 +2,13 @@
 #ifndef WARPLINE_KERNELS_SAMPLING_CUDA_SPANS_CUH_
 #define WARPLINE_KERNELS_SAMPLING_CUDA_SPANS_CUH_
 
+#include "kernels/sampling/cuda_cluster.cuh"
 #include "kernels/sampling/cuda_reader.cuh"
-#include "kernels/sampling/cuda_team.cuh"
 #include "kernels/sampling/spans.h"
 
 namespace warpline::kernels::sampling {
 
 static_assert(kSpan == kTile && kSpanColumns == 32 * 4);
-
-// What block 0 is sent about a span.
-struct SpanMessage {
-  static constexpr int kWords = 2;
-
-  uint64_t max;   // Ordered.
-  uint64_t sums;  // SpanSums.
-};
 
 // For a warp. A lane's quad i is the span's tokens from 128 i + 4 lane on, and `lane_max` is the
 // largest of the lane's values.

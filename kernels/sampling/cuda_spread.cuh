@@ -23,21 +23,21 @@ class Spread {
     int& size = selector.NewList();
     selector.row.ListByTile(estimate, selector.candidates, selector.capacity(), size);
     __syncthreads();
-    const int own = size;
-    if (own <= selector.capacity()) LoadAndCount(own);
+    own_ = size;
+    if (own_ <= selector.capacity()) LoadAndCount(own_);
     __syncthreads();
 
     Team& team = selector.team;
     const uint64_t word = reinterpret_cast<uint64_t*>(selector.scratch.histogram.bins)[Lane()];
 #pragma unroll
-    for (int i = 0; i < kMaxBlocksPerRow; i += kWarps) {
+    for (int i = 0; i < kMaxClusterBlocks; i += kWarps) {
       const int to = Warp() + i;
       if (to < Team::size()) team.Send(to, team.inbox() + Team::rank() * 32 + Lane(), word);
     }
-    if (Thread() < Team::size()) team.Send(Thread(), team.inbox() + kGroups + Team::rank(), own);
+    if (Thread() < Team::size()) team.Send(Thread(), team.inbox() + kGroups + Team::rank(), own_);
     counts_ = team.Receive(33 * Team::size());
-    const uint32_t theirs = counts_[kGroups + Lane() % kMaxBlocksPerRow] * (Lane() < Team::size());
-    count_ = selector.SetGathered(own, theirs);
+    const uint32_t theirs = counts_[kGroups + Lane() % kMaxClusterBlocks] * (Lane() < Team::size());
+    count_ = selector.SetGathered(own_, theirs);
     complete_ = __all_sync(kAllLanes, theirs <= selector.capacity()) && count_ <= UINT16_MAX;
   }
 
@@ -60,9 +60,18 @@ class Spread {
     Key* own = pooled + edge.first_slot;
     int& own_size = selector_.NewList();
     const Key above = (Key{low_} + (Key{edge.bin + 1} << shift_)) << 32;
-    SendMasses(above, [&](Key key) {
+    const auto pool = [&](Key key) {
       if (BinOf(key) == edge.bin) own[atomicAdd(&own_size + threadIdx.y, 1)] = key;
-    });
+    };
+    if (selector_.row.own_tiles() <= kWarps) {
+      // The block would wait for the warp with the most candidates, and a language model's first
+      // tiles have hundreds. Weighing a whole tile is quicker than that.
+      selector_.row.SendTileMasses(team, weigher_, above);
+#pragma unroll 2
+      for (int i = Thread(); i < own_; i += kThreads) pool(selector_.candidates[i]);
+    } else {
+      SendMasses(above, pool);
+    }
     __syncthreads();
     const int sent = own_size;
 #pragma unroll 1
@@ -86,7 +95,7 @@ class Spread {
  private:
   // A block's counts are 32 words, of four 16-bit counts each.
   static constexpr int kBits = 7;
-  static_assert(32 * kMaxBlocksPerRow <= kGroups && kMaxCandidates <= UINT16_MAX);
+  static_assert(32 * kMaxClusterBlocks <= kGroups && kMaxCandidates <= UINT16_MAX);
 
   // The bin of the k-th key.
   struct Edge {
@@ -131,7 +140,7 @@ class Spread {
     // Loading words that no block sent is quicker than not loading them.
     uint2 pairs = {};
 #pragma unroll
-    for (int rank = 0; rank < kMaxBlocksPerRow; ++rank) {
+    for (int rank = 0; rank < kMaxClusterBlocks; ++rank) {
       const auto theirs = BitCast<uint2>(counts_[rank * 32 + Lane()]);
       const uint32_t exists = static_cast<uint32_t>(rank - Team::size()) >> 31;
       pairs = {pairs.x + theirs.x * exists, pairs.y + theirs.y * exists};
@@ -148,7 +157,7 @@ class Spread {
     }
     found = __reduce_or_sync(kAllLanes, found);
     const uint32_t bin = found >> 24;
-    const auto* bins = reinterpret_cast<const uint16_t*>(counts_ + Lane() % kMaxBlocksPerRow * 32);
+    const auto* bins = reinterpret_cast<const uint16_t*>(counts_ + Lane() % kMaxClusterBlocks * 32);
     return {.bin = bin,
             .size = found == 0 ? ~0U : found >> 12 & 0xfff,
             .place = found & 0xfff,
@@ -207,6 +216,7 @@ class Spread {
   const Weigher& weigher_;
   const uint32_t low_;  // The Ordered value at which bin 0 starts.
   int shift_;
+  int own_;  // This block's candidates.
   int count_;
   bool complete_;           // Whether every candidate was stored and counted.
   const uint64_t* counts_;  // The inbox that holds every block's bins.

@@ -36,6 +36,14 @@ WARPLINE_SHARED bool UsesEdits(const RowParams& row) {
          (row.task != RowTask::kScore || NeedsKeptSet(row));
 }
 
+// One launch of a GPU reports on one distribution of each row, and lists tokens only as they are
+// edited. So raw log-probabilities wait for a second launch if the first must find the row's kept
+// set, if they include the top n of an edited row, or if the first has no room for them.
+WARPLINE_SHARED bool NeedsSecondLaunch(const RowParams& row, bool defers_raw) {
+  return WantsLogprobs(row, LogprobsMode::kRaw) &&
+         (NeedsKeptSet(row) || (UsesEdits(row) && row.top_logprobs > 0) || defers_raw);
+}
+
 // A list of the best tokens may be empty, where a distribution may not.
 WARPLINE_SHARED RowStatus StatusFor(const RowParams& row, RowStatus judged) {
   return row.task == RowTask::kTop && judged == RowStatus::kNoMass ? RowStatus::kOk : judged;

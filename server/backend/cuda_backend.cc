@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kPinnedBytes = Buffers::kInputBytes + Buffers::kOutputBytes;
 constexpr int64_t kDeviceBytes =
     kPinnedBytes + Buffers::kScratchBytes + kernels::CudaGemm::kWorkspaceBytes;
+static_assert(kernels::CudaSampler::kWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
 static_assert(kernels::CudaScreen::kMaxWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
 
 class CudaStream : public Stream {
@@ -95,7 +96,9 @@ class CudaStream : public Stream {
   absl::Status Add(const kernels::LogitsArgs& args) {
     return kernels::LaunchLogits(args, stream_.get());
   }
-  absl::Status Add(const kernels::SampleArgs& args) { return sampler_->Run(args, stream_.get()); }
+  absl::Status Add(const kernels::SampleArgs& args) {
+    return sampler_->Run(args, workspace(), stream_.get());
+  }
   absl::Status Add(const kernels::BuildScreenArgs& args) {
     return screen_->Build(args, stream_.get());
   }

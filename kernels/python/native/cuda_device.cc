@@ -95,11 +95,11 @@ class CudaDevice final : public Device {
     const auto last = reinterpret_cast<uintptr_t>(SomeRows(args, args.rows - 1, 1).input);
     const int64_t before = start % kPieceBytes != 0 ? 1 : 0;
     const int64_t after = (last + row_bytes) % kPieceBytes != 0 ? 1 : 0;
-    if (padded_rows_ || before + after == 0) return sampler_->Run(args, stream_);
+    if (padded_rows_ || before + after == 0) return RunSampler(args);
     if (args.rows * row_bytes <= kSmallInputBytes) return SampleCopy(args);
     WARPLINE_RETURN_IF_ERROR(SampleCopy(SomeRows(args, 0, before)));
     WARPLINE_RETURN_IF_ERROR(SampleCopy(SomeRows(args, args.rows - after, after)));
-    return sampler_->Run(SomeRows(args, before, args.rows - before - after), stream_);
+    return RunSampler(SomeRows(args, before, args.rows - before - after));
   }
 
   absl::Status Gemm(const kernels::GemmArgs& args) override {
@@ -132,6 +132,10 @@ class CudaDevice final : public Device {
     return workspace_;
   }
 
+  absl::Status RunSampler(const SampleArgs& args) {
+    return sampler_->Run(args, sampler_->needs_workspace() ? Workspace() : nullptr, stream_);
+  }
+
   absl::Status UploadOptions(RowsCall& call) {
     std::vector<std::byte> bytes;
     std::vector<std::pair<Array*, int64_t>> offsets;
@@ -161,7 +165,7 @@ class CudaDevice final : public Device {
         args.rows, cudaMemcpyDeviceToDevice, stream_));
     args.input = copy;
     args.row_stride = pitch / size;
-    return sampler_->Run(args, stream_);
+    return RunSampler(args);
   }
 
   const Place& place_;

@@ -24,7 +24,7 @@ static void Check(const absl::Status& status) {
 extern "C" Gpu* NewGpu() { return new Gpu; }
 
 extern "C" void SampleOnGpu(Gpu* gpu, const SampleArgs* args, cudaStream_t stream) {
-  Check(gpu->sampler->Run(*args, stream));
+  Check(gpu->sampler->Run(*args, gpu->workspace.get(), stream));
 }
 
 extern "C" void WriteLogits(const LogitsArgs* args, cudaStream_t stream) {

@@ -91,7 +91,7 @@ def measure(
     return times
 
 
-def peers(timer: Timer, real: Path) -> Iterator[dict[str, Any]]:
+def peers(timer: Timer, real: Path, jobs: list[str]) -> Iterator[dict[str, Any]]:
     def row_sets() -> Iterator[tuple[str, torch.Tensor]]:
         for vocabulary in VOCABULARIES:
             yield "peaked", 8 * normal(vocabulary)
@@ -101,7 +101,8 @@ def peers(timer: Timer, real: Path) -> Iterator[dict[str, Any]]:
 
     for name, logit_rows in row_sets():
         prob_rows = logit_rows.softmax(-1)
-        for (job, (options, routes)), batch in itertools.product(JOBS.items(), BATCHES):
+        for job, batch in itertools.product(jobs, BATCHES):
+            options, routes = JOBS[job]
             logits = "temperature" in options
             inputs = batches_of(logit_rows if logits else prob_rows, batch)
             times = measure(timer, inputs, logits, options, routes)
@@ -190,13 +191,14 @@ def main() -> None:
     parser.add_argument("real", type=Path, help="logits from real_rows.py")
     names = ["features", "peers", "head", "hard"]
     parser.add_argument("--suites", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="of peers")
     flags = parser.parse_args()
     torch.manual_seed(0)
     timer = Timer()
     setting = {"card": torch.cuda.get_device_name(), "flashinfer": flashinfer.__version__}
     print(json.dumps({"suite": "setting", **setting}))
     suites = {
-        "peers": peers(timer, flags.real),
+        "peers": peers(timer, flags.real, flags.jobs),
         "head": head(timer),
         "features": features(timer),
         "hard": hard(timer),

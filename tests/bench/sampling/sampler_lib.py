@@ -42,6 +42,7 @@ SampleArgs = struct(
     top_stride=c_int32,
     lists=c_void_p,
     head=HeadTransform,
+    only_if=c_void_p,
 )
 LogitsArgs = struct(
     head=HeadTransform,

@@ -84,6 +84,8 @@ def print_speedups(cases: list[Case]) -> None:
     }
     lines = []
     for peer, runs in groups.items():
+        if not runs:
+            continue
         lines.append(summary(f"**Against {peer}**", runs))
         jobs = dict.fromkeys(case.job for case in runs)
         if len(jobs) > 1:
@@ -106,6 +108,8 @@ def print_large_k(cases: list[Case]) -> None:
     for case in cases:
         if case.job == "k = 5000" and case.rows != "flat":
             groups.setdefault(f"{case.rows.capitalize()}, V = {case.vocabulary:,}", []).append(case)
+    if not groups:
+        return
     batches = dict.fromkeys(str(case.batch) for runs in groups.values() for case in runs)
     lines = ([name, *(f"{c.peer / c.ours:.2f}×" for c in runs)] for name, runs in groups.items())
     table(["Speed-up at k = 5,000, batch", *batches], lines)
@@ -163,7 +167,7 @@ def plot(cases: list[Case], card: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("plot", type=Path, help="the SVG file to write")
+    parser.add_argument("plot", type=Path, nargs="?", help="the SVG file to write")
     flags = parser.parse_args()
     setting, *records = map(json.loads, flags.results.read_text().splitlines())
     cases = [Case(**record) for record in records]
@@ -178,7 +182,7 @@ def main() -> None:
     for suite, printers in sections.items():
         for printer in printers if suite in suites else []:
             printer(cases)
-    if "peers" in suites:
+    if flags.plot:
         plot(cases, setting["card"], flags.plot)
 
 

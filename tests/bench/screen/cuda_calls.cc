@@ -115,7 +115,7 @@ extern "C" void Screen(Gpu* gpu, const Call* call, cudaStream_t stream) {
 }
 
 extern "C" void Sample(Gpu* gpu, const Call* call, cudaStream_t stream) {
-  Check(gpu->sampler->Run(ArgsOf(*gpu, *call).sample, stream));
+  Check(gpu->sampler->Run(ArgsOf(*gpu, *call).sample, gpu->workspace.get(), stream));
 }
 
 }  // namespace warpline::kernels

@@ -165,8 +165,7 @@ DeviceMemory CopyToDevice(std::span<const std::byte> bytes) {
   return *std::move(memory);
 }
 
-Outputs SampleOnGpu(const Batch& batch,
-                    const std::function<absl::Status(const SampleArgs&, cudaStream_t)>& launch) {
+Outputs SampleOnGpu(const Batch& batch, const GpuLaunch& launch) {
   const std::vector<std::byte> input = Encode(batch);
   Outputs outputs = Unwritten(batch);
   std::vector<DeviceMemory> owned;
@@ -186,7 +185,9 @@ Outputs SampleOnGpu(const Batch& batch,
   if (!batch.bias.empty()) args.head.bias = copy(batch.bias);
   const absl::StatusOr<CudaStream> stream = CreateStream();
   Check(stream.status());
-  Check(launch(args, stream->get()));
+  const DeviceMemory workspace = AllocateDevice(CudaSampler::kWorkspaceBytes).value();
+  cudaMemsetAsync(workspace.get(), 0xff, CudaSampler::kWorkspaceBytes, stream->get());
+  Check(launch(args, workspace.get(), stream->get()));
   Check(CudaStatus(cudaStreamSynchronize(stream->get()), "sample"));
   CopyBack(args.results, outputs.results);
   CopyBack(args.top, outputs.top);
@@ -198,7 +199,6 @@ Outputs SampleOnGpu(const Batch& batch,
 Outputs Sample([[maybe_unused]] Backend backend, const Batch& batch) {
 #ifdef WARPLINE_CUDA
   if (backend == Backend::kCuda) {
-    // One for all tests, so that each launch meets the scratch that the others left.
     static CudaSampler* const sampler = CudaSampler::Create().value().release();
     return SampleOnGpu(batch, std::bind_front(&CudaSampler::Run, sampler));
   }

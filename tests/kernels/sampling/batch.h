@@ -75,9 +75,11 @@ enum class Backend { kCpu, kCuda };
 Outputs Sample(Backend backend, const Batch& batch);
 
 #ifdef WARPLINE_CUDA
-// Runs `launch` on a copy of the batch in device memory, and waits for it.
-Outputs SampleOnGpu(const Batch& batch,
-                    const std::function<absl::Status(const SampleArgs&, cudaStream_t)>& launch);
+using GpuLaunch = std::function<absl::Status(const SampleArgs&, void* workspace, cudaStream_t)>;
+
+// Runs `launch` on a copy of the batch in device memory, and waits for it. The workspace holds
+// junk.
+Outputs SampleOnGpu(const Batch& batch, const GpuLaunch& launch);
 
 // Exactly as large as the bytes, rounded up to 16, so that a memory checker sees any overrun.
 DeviceMemory CopyToDevice(std::span<const std::byte> bytes);

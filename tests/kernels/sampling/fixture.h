@@ -8,6 +8,13 @@
 
 namespace warpline::kernels {
 
+inline void ExpectSameBits(const Batch& batch, const Outputs& actual, const Outputs& expected) {
+  for (size_t row = 0; row < expected.results.size(); ++row) {
+    ASSERT_EQ(actual.bits_of(row), expected.bits_of(row))
+        << "row " << row << ": " << Describe(batch, row);
+  }
+}
+
 // Runs each test on both back ends.
 class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:

@@ -123,4 +123,19 @@ void GiveRandomHead(Batch& batch, Random& random) {
                 OneOf(random, {0.0F, 2.0F, 30.0F}));
 }
 
+Batch RandomBatch(Batch batch, int32_t vocabulary, int rows) {
+  Random random(vocabulary);
+  for (int row = 0; row < rows; ++row) {
+    AddRandomRow(batch, vocabulary, random);
+    if (row % 3 != 0) GiveRandomTask(batch, random);
+  }
+  return batch;
+}
+
+Batch WithHead(Batch batch) {
+  Random random(1);
+  batch.SetHead(MakeRow(Pattern::kFlat, batch.kind, batch.vocabulary, random), 0.7, 20);
+  return batch;
+}
+
 }  // namespace warpline::kernels

@@ -38,6 +38,12 @@ void GiveRandomTask(Batch& batch, Random& random);
 // Gives a batch of f32 logits some of a bias, a scale and a cap.
 void GiveRandomHead(Batch& batch, Random& random);
 
+// `batch` with random rows and options. Two rows in three have a random task.
+Batch RandomBatch(Batch batch, int32_t vocabulary, int rows);
+
+// `batch` with a bias, a scale and a cap.
+Batch WithHead(Batch batch);
+
 }  // namespace warpline::kernels
 
 #endif  // WARPLINE_TESTS_KERNELS_SAMPLING_RANDOM_ROWS_H_

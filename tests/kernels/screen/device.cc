@@ -58,7 +58,9 @@ class CudaDevice : public Device {
   void Run(const GemmArgs& args) override {
     Expect(gemm_->Run(args, gemm_workspace_.get(), stream_.get()));
   }
-  void Run(const SampleArgs& args) override { Expect(sampler_->Run(args, stream_.get())); }
+  void Run(const SampleArgs& args) override {
+    Expect(sampler_->Run(args, gemm_workspace_.get(), stream_.get()));
+  }
 
  private:
   static void Expect(const absl::Status& status) { EXPECT_TRUE(status.ok()) << status; }
