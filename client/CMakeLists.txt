@@ -5,6 +5,8 @@ warpline_library(client
           calls/allowed_mask.cc calls/gemm.cc calls/manage.cc calls/put.cc calls/run_pieces.cc
           calls/sample.cc calls/score.cc calls/top.cc
           runtime/async_calls.cc runtime/call_context.cc runtime/fork_guard.cc runtime/workers.cc
+          shared/block.cc shared/loan.cc shared/region_link.cc shared/shared_memory.cc
+          transport/bundler.cc transport/carrier.cc
           transport/client_core.cc transport/exchange.cc transport/liveness.cc transport/pieces.cc
           transport/sockets.cc transport/stream_pool.cc transport/target.cc transport/tls.cc
           transport/transport.cc

@@ -1,5 +1,6 @@
 #include "warpline/client.h"
 
+#include <algorithm>
 #include <type_traits>
 #include <utility>
 
@@ -113,6 +114,7 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
   WARPLINE_RETURN_IF_ERROR(CheckRange("connections", options.connections, 256));
   WARPLINE_RETURN_IF_ERROR(CheckRange("piece_bytes", options.piece_bytes, int64_t{1} << 30));
   WARPLINE_RETURN_IF_ERROR(CheckRange("max_async_calls", options.max_async_calls, 4096));
+  client::SharedMemory::AddKey(options);
   WARPLINE_ASSIGN_OR_RETURN(auto transport, client::Transport::Create(options));
   return Client(std::make_unique<Impl>(
       std::make_shared<ClientCore>(std::move(options), std::move(transport))));
@@ -162,6 +164,14 @@ Pending<TopResult> Client::TopAsync(TopArgs args, const CallOptions& options,
 Pending<GemmResult> Client::GemmAsync(GemmArgs args, const CallOptions& options,
                                       Pending<GemmResult>::Callback done) const {
   return impl_->RunAsync(client::Gemm, std::move(args), options, std::move(done));
+}
+
+absl::StatusOr<SharedMatrix> Client::MakeShared(DType dtype, int64_t rows, int64_t columns) const {
+  WARPLINE_RETURN_IF_ERROR(ForkGuard::Check());
+  WARPLINE_RETURN_IF_ERROR(client::CheckShape("shared matrix", dtype, rows, columns));
+  const int64_t bytes = std::max<int64_t>(rows * columns * ElementBytes(dtype), 1);
+  WARPLINE_ASSIGN_OR_RETURN(const auto block, impl_->core->shared.MakeUserBlock(bytes));
+  return SharedMatrix({dtype, rows, columns, block->start()}, block);
 }
 
 absl::StatusOr<Weights> Client::Put(const MatrixView& matrix, PutOptions put,

@@ -103,7 +103,7 @@ absl::Status AllowedMask::Attach(CallContext& call, RowRange rows, Request& requ
   tensor.set_dtype(v1::D_TYPE_I32);
   tensor.add_shape(rows.count);
   tensor.add_shape(words_);
-  tensor.set_data(request.attachments.Add(absl::Cord(std::move(packed))));
+  request.Attach(absl::Cord(std::move(packed)), tensor);
   return absl::OkStatus();
 }
 

@@ -44,9 +44,10 @@ absl::Status CheckShapes(const GemmArgs& args, const Weights& weights) {
   return c.rows == args.a.rows && c.columns == n ? absl::OkStatus() : WrongResultShape(args, n);
 }
 
-// Copies the replies for `rows` into the caller's result.
+// Copies the replies for `rows` into the caller's result, unless the rows come through `shared`
+// memory.
 absl::StatusOr<PieceReply> ReceiveRows(CallContext& call, StreamPool::Lease& lease,
-                                       const GemmArgs& args, RowRange rows) {
+                                       const GemmArgs& args, RowRange rows, bool shared) {
   const int64_t row_bytes = RowBytes(args.c);
   for (;;) {
     WARPLINE_ASSIGN_OR_RETURN(const Reply reply, Receive(call, lease));
@@ -56,7 +57,7 @@ absl::StatusOr<PieceReply> ReceiveRows(CallContext& call, StreamPool::Lease& lea
     const absl::Cord bytes = reply.attachments.Get(gemm.c().data());
     if (shape.size() != 2 || shape[0] < 0 || shape[0] > rows.count ||
         gemm.first_row() != args.first_row + rows.first ||
-        std::cmp_not_equal(bytes.size(), shape[0] * row_bytes) ||
+        std::cmp_not_equal(bytes.size(), shared ? 0 : shape[0] * row_bytes) ||
         (reply.message.done() && shape[0] != rows.count)) {
       return absl::InternalError("the server's reply does not have the rows that were asked for");
     }
@@ -66,8 +67,15 @@ absl::StatusOr<PieceReply> ReceiveRows(CallContext& call, StreamPool::Lease& lea
   }
 }
 
-Pieces Cut(const ClientCore& core, const GemmArgs& args) {
-  return {core.options, args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c))};
+Pieces Cut(ClientCore& core, CallContext& call, const GemmArgs& args) {
+  const int64_t rows = args.a.rows;
+  const int64_t row_bytes = std::max(RowBytes(args.a), RowBytes(args.c));
+  if (core.shared.InPlace(call, args.c.data, args.c.rows * RowBytes(args.c),
+                          /*overwritten=*/true) &&
+      core.shared.InPlace(call, args.a.data, rows * RowBytes(args.a))) {
+    return {InPlaceCutting(), rows, row_bytes};
+  }
+  return {core.options, rows, row_bytes};
 }
 
 // `weights` take the place of those in `args`. If there are none, B goes with each piece.
@@ -75,8 +83,8 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
                                     const Weights& weights) {
   WARPLINE_RETURN_IF_ERROR(CheckShapes(args, weights));
   const auto run = [&](StreamPool::Lease& lease, const Piece& piece) -> absl::StatusOr<PieceReply> {
-    const auto& [rows, weights_id, priority] = piece;
-    Request request;
+    const auto& [rows, weights_id, priority, loan] = piece;
+    Request request{&loan};
     request.message.set_priority(priority);
     v1::GemmRequest& gemm = *request.message.mutable_gemm();
     request.Attach(call, args.a, rows, *gemm.mutable_a());
@@ -88,10 +96,14 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
     gemm.set_result_dtype(static_cast<v1::DType>(args.c.dtype));
     gemm.set_refuse_overflow(args.refuse_overflow);
     gemm.set_first_row(args.first_row + rows.first);
+    const int64_t row_bytes = RowBytes(args.c);
+    const std::optional<v1::SharedBytes> into = loan.Output(
+        static_cast<char*>(args.c.data) + rows.first * row_bytes, rows.count * row_bytes);
+    if (into) *gemm.mutable_into() = *into;
     WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
-    return ReceiveRows(call, lease, args, rows);
+    return ReceiveRows(call, lease, args, rows, into.has_value());
   };
-  Pieces pieces = Cut(core, args);
+  Pieces pieces = Cut(core, call, args);
   WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core, call, pieces, weights, run));
   return GemmResult{done.timing, std::move(done.weights)};
 }
@@ -101,7 +113,7 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
 absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args) {
   WARPLINE_RETURN_IF_ERROR(CheckArguments(args));
-  const bool several = Cut(*core, args).several();
+  const bool several = Cut(*core, call, args).several();
   absl::StatusOr<GemmResult> result;
   if (args.b && (several || args.b->rows * RowBytes(*args.b) > core->options.piece_bytes)) {
     const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;

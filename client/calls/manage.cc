@@ -110,7 +110,7 @@ absl::StatusOr<ServerInfo> Info(const ClientCore& core, CallContext& call) {
                   .backend = response.backend(),
                   .limits = {limits.max_message_bytes(), limits.max_rows(), limits.max_columns(),
                              limits.max_request_bytes(), limits.max_weights_bytes(),
-                             limits.stream_window_bytes()},
+                             limits.stream_window_bytes(), limits.max_shared_bytes()},
                   .weights_bytes = response.weights_bytes(),
                   .replica = response.replica()};
   for (const v1::DeviceInfo& device : response.devices()) {

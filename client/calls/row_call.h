@@ -67,7 +67,13 @@ class RowCall {
   };
 
   RowCall(ClientCore& core, CallContext& call, const Operation& operation, Input input)
-      : core_(core), call_(call), operation_(operation), args_(operation.args), input_(input) {}
+      : core_(core),
+        call_(call),
+        operation_(operation),
+        args_(operation.args),
+        input_(input),
+        in_place_(core.shared.InPlace(call, input.matrix->data,
+                                      input.matrix->rows * RowBytes(*input.matrix))) {}
 
   static absl::StatusOr<Input> FindInput(const Args& args) {
     if constexpr (HasDistribution<Args>) {
@@ -84,12 +90,16 @@ class RowCall {
   }
 
   Pieces CutRows(const AllowedMask& mask) const {
-    return {core_.options, input_.matrix->rows, RowBytes(*input_.matrix) + mask.row_bytes(),
-            ListBytes(args_), ReplyEntries(args_)};
+    const MatrixView& input = *input_.matrix;
+    const auto cut = [&](const ClientOptions& options) -> Pieces {
+      return {options, input.rows, RowBytes(input) + mask.row_bytes(), ListBytes(args_),
+              ReplyEntries(args_)};
+    };
+    return in_place_ ? cut(InPlaceCutting()) : cut(core_.options);
   }
 
   absl::StatusOr<Request> MakeRequest(const Piece& piece, const AllowedMask& mask) const {
-    Request request;
+    Request request{&piece.loan};
     request.message.set_priority(piece.priority);
     Message& message = Operation::MessageIn(request.message);
     request.Attach(call_, *input_.matrix, piece.rows, *(message.*input_.tensor)());
@@ -148,6 +158,7 @@ class RowCall {
   const Operation& operation_;
   const Args& args_;
   const Input input_;
+  const bool in_place_;  // Whether the server reads the input in shared memory.
 };
 
 }  // namespace warpline::client

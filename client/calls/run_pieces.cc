@@ -48,19 +48,22 @@ absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Piec
   std::mutex mutex;
   PiecesResult result;
   const auto run = [&](RowRange rows) {
-    return core.RetryOnStream(call, lacking, [&](StreamPool::Lease& lease) {
+    const auto attempt = [&](StreamPool::Lease& lease) {
       const auto timed = [&](const std::string& weights_id) -> absl::Status {
         const auto start = std::chrono::steady_clock::now();
-        WARPLINE_ASSIGN_OR_RETURN(PieceReply reply, body(lease, {rows, weights_id, priority}));
+        Loan loan(core.shared, call, lease);
+        absl::StatusOr<PieceReply> reply = body(lease, {rows, weights_id, priority, loan});
+        WARPLINE_RETURN_IF_ERROR(loan.Settle(reply.status()));
         const std::chrono::duration<double, std::micro> round_trip =
             std::chrono::steady_clock::now() - start;
         const std::lock_guard lock(mutex);
-        Add(reply.timing, round_trip.count(), result.timing);
-        result.weights = std::move(reply.weights);
+        Add(reply->timing, round_trip.count(), result.timing);
+        result.weights = std::move(reply->weights);
         return absl::OkStatus();
       };
       return source == nullptr ? timed(weights.id()) : source->Use(core, call, lease, timed);
-    });
+    };
+    return core.RetryOnStream(call, lacking, attempt, pieces.small());
   };
   const auto drain = [&] { pieces.Drain(run); };
   core.helpers.Share(drain, pieces.width() - 1, drain);

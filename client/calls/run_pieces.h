@@ -24,6 +24,7 @@ struct Piece {
   RowRange rows;
   const std::string& weights_id;  // As the weights are known on the replica that it goes to.
   v1::Priority priority;
+  Loan& loan;
 };
 
 // Sends a piece on a stream, and takes its replies. It may run again for the same rows, and on

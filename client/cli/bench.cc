@@ -1,4 +1,5 @@
 #include <cstdio>
+#include <cstring>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -63,14 +64,30 @@ absl::StatusOr<Workload> PrepareWorkload(const Remote& remote, const BenchFlags&
   return job;
 }
 
+absl::StatusOr<Matrix> MakeMatrix(const Client& client, bool shared, DType dtype, int64_t rows,
+                                  int64_t columns) {
+  if (!shared) return Matrix(dtype, rows, columns);
+  WARPLINE_ASSIGN_OR_RETURN(const SharedMatrix memory, client.MakeShared(dtype, rows, columns));
+  return Matrix(memory);
+}
+
+absl::Status MoveToSharedMemory(const Client& client, Matrix& matrix) {
+  const MatrixView from = matrix.view();
+  WARPLINE_ASSIGN_OR_RETURN(
+      Matrix moved, MakeMatrix(client, /*shared=*/true, from.dtype, from.rows, from.columns));
+  std::memcpy(moved.mutable_view().data, from.data, moved.bytes());
+  matrix = std::move(moved);
+  return absl::OkStatus();
+}
+
 template <typename Result>
 absl::StatusOr<Timing> TimingOf(const absl::StatusOr<Result>& result) {
   if (!result.ok()) return result.status();
   return result->timing;
 }
 
-Caller MakeCaller(const Client& client, const CallOptions& options, const BenchFlags& flags,
-                  const Workload& job) {
+absl::StatusOr<Caller> MakeCaller(const Client& client, const CallOptions& options,
+                                  const BenchFlags& flags, const Workload& job) {
   if (flags.job == "score") {
     ScoreArgs args = {.hidden = job.input.view(), .weights = job.weights};
     for (int64_t row = 0; row < flags.rows; ++row) args.tokens.push_back(row % job.outputs);
@@ -91,8 +108,9 @@ Caller MakeCaller(const Client& client, const CallOptions& options, const BenchF
       return TimingOf(client.Sample(args, options));
     };
   }
-  const auto c = std::make_shared<Matrix>(job.input.view().dtype, flags.rows, job.outputs);
-  GemmArgs args = {.a = job.input.view(), .weights = job.weights, .c = c->mutable_view()};
+  WARPLINE_ASSIGN_OR_RETURN(
+      Matrix c, MakeMatrix(client, flags.shared, job.input.view().dtype, flags.rows, job.outputs));
+  GemmArgs args = {.a = job.input.view(), .weights = job.weights, .c = c.mutable_view()};
   if (job.one_off) args.b = job.one_off->view();
   return [&client, options, args, c](int64_t /*index*/) {
     return TimingOf(client.Gemm(args, options));
@@ -168,9 +186,14 @@ void PrintTable(const Workload& job, const Json& report) {
 
 absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags) {
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
-  WARPLINE_ASSIGN_OR_RETURN(const Workload job, PrepareWorkload(remote, flags));
+  WARPLINE_ASSIGN_OR_RETURN(Workload job, PrepareWorkload(remote, flags));
+  if (flags.shared) WARPLINE_RETURN_IF_ERROR(MoveToSharedMemory(remote.client, job.input));
+  if (flags.shared && job.one_off)
+    WARPLINE_RETURN_IF_ERROR(MoveToSharedMemory(remote.client, *job.one_off));
   std::vector<Caller> callers(flags.callers);
-  for (Caller& call : callers) call = MakeCaller(remote.client, {options.timeout}, flags, job);
+  for (Caller& call : callers) {
+    WARPLINE_ASSIGN_OR_RETURN(call, MakeCaller(remote.client, {options.timeout}, flags, job));
+  }
   WARPLINE_ASSIGN_OR_RETURN(const LoadResult load, RunLoad(flags, callers));
   if (load.latencies_us.empty()) {
     return load.errors > 0 ? load.first_error

@@ -79,6 +79,7 @@ struct BenchFlags {
   int64_t count = 0;  // Zero is for `seconds`.
   double seconds = 5;
   int warmup = 3;
+  bool shared = false;
   bool json = false;
 };
 

@@ -252,6 +252,8 @@ void AddBench(CLI::App& app, BenchFlags& flags) {
   AddNumber(app, "--count", flags.count, 1, 1'000'000'000'000, "Calls to make")->excludes(duration);
   AddNumber(app, "--warmup", flags.warmup, 0, 1'000'000'000,
             "Calls by each caller before timing starts");
+  app.add_flag("--shared", flags.shared,
+               "Keep inputs and results in shared memory, for a unix: target");
   app.add_flag("--json", flags.json, "Print one JSON object and not a table");
 }
 

@@ -16,10 +16,12 @@ class Matrix {
   Matrix(DType dtype, int64_t rows, int64_t columns)
       : memory_(std::make_unique_for_overwrite<char[]>(rows * columns * ElementBytes(dtype))),
         view_{dtype, rows, columns, memory_.get()} {}
+  explicit Matrix(const SharedMatrix& shared)
+      : memory_(std::make_shared<SharedMatrix>(shared)), view_(shared.mutable_view()) {}
 
   static absl::StatusOr<Matrix> Read(const MatrixReader& reader, int64_t first, int64_t count) {
     Matrix matrix(reader.dtype, count, reader.columns);
-    WARPLINE_RETURN_IF_ERROR(reader.read(first, count, matrix.memory_.get()));
+    WARPLINE_RETURN_IF_ERROR(reader.read(first, count, matrix.view_.data));
     return matrix;
   }
 
@@ -28,7 +30,7 @@ class Matrix {
   int64_t bytes() const { return view_.rows * view_.columns * ElementBytes(view_.dtype); }
 
  private:
-  std::unique_ptr<char[]> memory_;
+  std::shared_ptr<void> memory_;
   MutableMatrixView view_;
 };
 

@@ -54,7 +54,9 @@ absl::Status Lacking::answer() const {
 ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transport)
     : options(std::move(options)),
       transport(std::move(transport)),
+      shared(this->options),
       streams(*this->transport, this->options.connections, this->options.max_stream_age),
+      bundler(streams, this->transport->liveness(), this->options.connections),
       helpers(8 * this->options.connections) {}
 
 absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const {
@@ -86,10 +88,13 @@ absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status
   return status;
 }
 
-absl::Status ClientCore::RetryOnStream(
-    CallContext& call, Lacking& lacking,
-    absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt) {
+absl::Status ClientCore::RetryOnStream(CallContext& call, Lacking& lacking,
+                                       absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt,
+                                       bool small) {
+  std::optional<Bundler::SmallCall> counted;
+  if (small) counted.emplace(bundler);
   const auto take = [&]() -> absl::StatusOr<StreamPool::Lease> {
+    if (std::exchange(small, false)) return bundler.Take(call);
     if (lacking.answer().ok()) return streams.Take(call);
     WARPLINE_ASSIGN_OR_RETURN(
         std::optional<StreamPool::Lease> lease,
@@ -105,6 +110,7 @@ absl::Status ClientCore::RetryOnStream(
         lease.set_idle(false);
         streams.Forget(lease.replica());
       }
+      if (lease.is_seat() && absl::IsAborted(status)) continue;
       if (!absl::IsNotFound(status)) return status;
       lacking.Add(lease.replica(), std::move(status));
     }

@@ -11,6 +11,8 @@
 #include "client/runtime/call_context.h"
 #include "client/runtime/fork_guard.h"
 #include "client/runtime/workers.h"
+#include "client/shared/shared_memory.h"
+#include "client/transport/bundler.h"
 #include "client/transport/stream_pool.h"
 #include "client/transport/transport.h"
 #include "warpline/client.h"
@@ -40,14 +42,17 @@ struct ClientCore {
 
   // The same, with a stream for each attempt. A replica that answers NOT_FOUND joins `lacking`, and
   // another is tried; that error is returned once none is left. On success, `attempt` may keep the
-  // lease.
+  // lease, unless it is `small`: one small request, whose first attempt may travel in a bundle.
   absl::Status RetryOnStream(CallContext& call, Lacking& lacking,
-                             absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt);
+                             absl::FunctionRef<absl::Status(StreamPool::Lease&)> attempt,
+                             bool small = false);
 
   const ForkGuard fork_guard;
   const ClientOptions options;
   const std::unique_ptr<Transport> transport;
+  SharedMemory shared;
   StreamPool streams;
+  Bundler bundler;
   Workers helpers;
 };
 

@@ -32,11 +32,11 @@ void Request::Attach(CallContext& call, const MatrixView& matrix, RowRange rows,
   tensor.set_dtype(static_cast<v1::DType>(matrix.dtype));
   tensor.add_shape(rows.count);
   tensor.add_shape(matrix.columns);
-  tensor.set_data(attachments.Add(BorrowRows(call, matrix, rows)));
+  Attach(BorrowRows(call, matrix, rows), tensor);
 }
 
 absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request) {
-  request.message.set_tag(1);
+  request.message.set_tag(lease.stream().tag());
   if (call.deadline() != absl::InfiniteFuture()) {
     request.message.set_timeout_us(
         std::max<int64_t>(1, absl::ToInt64Microseconds(call.deadline() - absl::Now())));
@@ -49,9 +49,11 @@ absl::StatusOr<Reply> Receive(CallContext& call, StreamPool::Lease& lease) {
   WARPLINE_ASSIGN_OR_RETURN(const absl::Cord wire, lease.stream().Receive(call));
   Reply reply;
   WARPLINE_ASSIGN_OR_RETURN(reply.attachments, Decode(wire, reply.message));
-  lease.set_idle(reply.message.done());
-  if (!reply.message.has_error()) return reply;
   const v1::Error& error = reply.message.error();
+  // A server that has lost its device answers without waiting for the work to stop.
+  lease.set_idle(reply.message.done() &&
+                 error.code() != static_cast<int>(absl::StatusCode::kUnavailable));
+  if (!reply.message.has_error()) return reply;
   const absl::Status status(static_cast<absl::StatusCode>(error.code()), error.message());
   return error.retryable() ? MarkRetryable(status) : status;
 }

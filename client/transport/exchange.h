@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/runtime/call_context.h"
+#include "client/shared/loan.h"
 #include "client/transport/stream_pool.h"
 #include "proto/codec.h"
 #include "warpline/types.h"
@@ -19,9 +20,19 @@ struct RowRange {
 };
 
 struct Request {
-  // Fills `tensor`, a part of `message`, with rows that stay in the caller's memory.
+  // Puts `bytes` in `part` of the message, which has the fields `data` and `shared`.
+  void Attach(absl::Cord bytes, auto& part) {
+    if (std::optional<v1::SharedBytes> shared = loan ? loan->Input(bytes) : std::nullopt) {
+      *part.mutable_shared() = *std::move(shared);
+    } else {
+      part.set_data(attachments.Add(std::move(bytes)));
+    }
+  }
+
+  // Fills `tensor`, a part of the message, with rows of the caller's matrix.
   void Attach(CallContext& call, const MatrixView& matrix, RowRange rows, v1::Tensor& tensor);
 
+  Loan* loan = nullptr;  // Without one, every byte goes through gRPC.
   v1::RunRequest message;
   Attachments attachments;
 };

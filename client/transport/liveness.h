@@ -64,8 +64,9 @@ class Liveness {
 // The silence during one wait on a stream. Not thread-safe.
 class Silence {
  public:
-  // The replica is lost after `limit`. The stream has sent `unanswered_bytes` since its last reply.
-  Silence(absl::Time start, absl::Duration limit, int64_t unanswered_bytes)
+  // The replica is lost after `limit`. `unanswered_bytes` is the stream's count of what it has
+  // sent since its last reply, and may grow during the wait.
+  Silence(absl::Time start, absl::Duration limit, const int64_t& unanswered_bytes)
       : limit_(limit), unanswered_bytes_(unanswered_bytes), moved_(start) {}
 
   // Takes a new reading of the stream's socket, and when its replica was last heard elsewhere.
@@ -78,7 +79,7 @@ class Silence {
 
  private:
   const absl::Duration limit_;
-  const int64_t unanswered_bytes_;
+  const int64_t& unanswered_bytes_;
   absl::Time moved_;
   std::optional<Traffic> traffic_;
   absl::Duration length_;

@@ -13,6 +13,12 @@
 
 namespace warpline::client {
 
+// How to cut a call whose rows the server reads and writes in shared memory. It spreads one request
+// over its lanes by itself. The size is one that gRPC could still carry.
+inline ClientOptions InPlaceCutting() {
+  return {.connections = 1, .piece_bytes = int64_t{128} << 20};
+}
+
 // Hands out the row ranges of a matrix in order, until one fails. Zero rows make one empty range.
 // Thread-safe.
 class Pieces {
@@ -26,6 +32,9 @@ class Pieces {
   int width() const { return width_; }
 
   bool several() const { return EndOfPiece(0) < rows_; }
+
+  // Whether the call is one request that is small enough to travel in a bundle.
+  bool small() const { return !several() && rows_ * row_bytes_ <= int64_t{48} << 10; }
 
   // Runs `body` on ranges until there are none left.
   void Drain(absl::FunctionRef<absl::Status(RowRange)> body);

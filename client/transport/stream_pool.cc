@@ -20,11 +20,11 @@ constexpr absl::Duration kSearchTime = absl::Seconds(1);
 }  // namespace
 
 StreamPool::Lease::Lease(StreamPool& pool, size_t connection, uint64_t generation,
-                         std::unique_ptr<RunStream> stream)
-    : pool_(pool), connection_(connection), generation_(generation), stream_(std::move(stream)) {}
+                         std::unique_ptr<WholeStream> stream)
+    : pool_(&pool), connection_(connection), generation_(generation), stream_(std::move(stream)) {}
 
 StreamPool::Lease::~Lease() {
-  if (stream_ != nullptr) pool_.Return(*this);
+  if (stream_ != nullptr) pool_->Return(*this);
 }
 
 StreamPool::StreamPool(Transport& transport, int connections, absl::Duration max_stream_age)
@@ -61,7 +61,7 @@ absl::StatusOr<std::optional<StreamPool::Lease>> StreamPool::Search(CallContext&
   // Behind a load balancer, each connection may lead to another replica.
   const std::lock_guard lock(mutex_);
   for (Connection& connection : connections_) {
-    if (std::unique_ptr<RunStream> idle = TakeIdle(connection, wanted)) {
+    if (std::unique_ptr<WholeStream> idle = TakeIdle(connection, wanted)) {
       ++connection.leases;
       return Lend(&connection - connections_.data(), connection.generation, std::move(idle));
     }
@@ -86,7 +86,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call, Want
   const uint64_t generation = connection.generation;
   if (explore && connection.probes_left > 0) {
     --connection.probes_left;
-  } else if (std::unique_ptr<RunStream> idle = TakeIdle(connection, wanted)) {
+  } else if (std::unique_ptr<WholeStream> idle = TakeIdle(connection, wanted)) {
     return Lend(index, generation, std::move(idle));
   }
 
@@ -94,7 +94,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call, Want
   used = connection.channel;
   lock.unlock();
   closing.clear();
-  absl::StatusOr<std::unique_ptr<RunStream>> opened = transport_.OpenRun(call, used);
+  absl::StatusOr<std::unique_ptr<WholeStream>> opened = transport_.OpenRun(call, used);
   lock.lock();
 
   if (opened.ok()) {
@@ -160,20 +160,20 @@ void StreamPool::Reconnect(Streams& closing, std::vector<Channel>& retired) {
   }
 }
 
-std::unique_ptr<RunStream> StreamPool::TakeIdle(Connection& connection, Wanted wanted) {
+std::unique_ptr<WholeStream> StreamPool::TakeIdle(Connection& connection, Wanted wanted) {
   // Newest first, so that a lone caller stays on one stream for each replica.
   auto idle = std::views::reverse(connection.idle);
   const auto found = std::ranges::min_element(idle, {}, [&](const auto& stream) {
     return std::pair(!wanted(stream->replica()), replicas_[stream->replica()]);
   });
   if (found == idle.end() || !wanted((*found)->replica())) return nullptr;
-  std::unique_ptr<RunStream> stream = std::move(*found);
+  std::unique_ptr<WholeStream> stream = std::move(*found);
   connection.idle.erase(std::next(found).base());
   return stream;
 }
 
 StreamPool::Lease StreamPool::Lend(size_t connection, uint64_t generation,
-                                   std::unique_ptr<RunStream> stream) {
+                                   std::unique_ptr<WholeStream> stream) {
   Load& load = replicas_[stream->replica()];
   ++load.leases;
   load.last_turn = ++turn_;

@@ -25,11 +25,16 @@ class StreamPool {
   // The use of one stream. Destroying it returns the stream, or closes it unless it is idle.
   class Lease {
    public:
+    // For a seat on a stream that another lease has.
+    explicit Lease(std::unique_ptr<RunStream> seat) : seat_(std::move(seat)) {}
     Lease(Lease&&) = default;
     ~Lease();
 
-    RunStream& stream() const { return *stream_; }
-    const std::string& replica() const { return stream_->replica(); }
+    RunStream& stream() const { return is_seat() ? *seat_ : *stream_; }
+    const std::string& replica() const { return stream().replica(); }
+
+    bool is_seat() const { return seat_ != nullptr; }
+    WholeStream& whole() const { return *stream_; }  // Not for a seat.
 
     // Whether nothing is under way on the stream.
     bool idle() const { return idle_; }
@@ -38,12 +43,13 @@ class StreamPool {
    private:
     friend class StreamPool;
     Lease(StreamPool& pool, size_t connection, uint64_t generation,
-          std::unique_ptr<RunStream> stream);
+          std::unique_ptr<WholeStream> stream);
 
-    StreamPool& pool_;
-    size_t connection_;
-    uint64_t generation_;
-    std::unique_ptr<RunStream> stream_;
+    StreamPool* pool_ = nullptr;
+    size_t connection_ = 0;
+    uint64_t generation_ = 0;
+    std::unique_ptr<WholeStream> stream_;
+    std::unique_ptr<RunStream> seat_;
     bool idle_ = true;
   };
 
@@ -67,7 +73,7 @@ class StreamPool {
   void Forget(const std::string& replica);
 
  private:
-  using Streams = std::vector<std::unique_ptr<RunStream>>;
+  using Streams = std::vector<std::unique_ptr<WholeStream>>;
 
   // A channel and its streams. The streams are all replaced together, as one generation.
   struct Connection {
@@ -97,8 +103,8 @@ class StreamPool {
   // These need the lock. Streams are closed after it is released, by way of `closing`.
   void Renew(Connection& connection, Streams& closing);
   void Reconnect(Streams& closing, std::vector<Channel>& retired);
-  std::unique_ptr<RunStream> TakeIdle(Connection& connection, Wanted wanted);
-  Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<RunStream> stream);
+  std::unique_ptr<WholeStream> TakeIdle(Connection& connection, Wanted wanted);
+  Lease Lend(size_t connection, uint64_t generation, std::unique_ptr<WholeStream> stream);
 
   Transport& transport_;
   const absl::Duration max_stream_age_;

@@ -1,5 +1,6 @@
 #include "client/transport/transport.h"
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
@@ -7,6 +8,8 @@
 #include <algorithm>
 #include <atomic>
 #include <bitset>
+#include <deque>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -15,6 +18,7 @@
 #include "absl/time/clock.h"
 #include "client/transport/target.h"
 #include "client/transport/tls.h"
+#include "proto/codec.h"
 #include "proto/grpc_bridge.h"
 #include "tensor/status_macros.h"
 
@@ -37,7 +41,7 @@ constexpr absl::Duration kLookInterval = absl::Milliseconds(200);
 // How long an abandoned write may take to drain before its connection is cut.
 constexpr absl::Duration kDrainTime = absl::Milliseconds(250);
 
-class GrpcStream final : public RunStream {
+class GrpcStream final : public WholeStream {
  public:
   GrpcStream(Transport& transport, Channel channel, const std::string& method,
              const Metadata& metadata)
@@ -50,7 +54,7 @@ class GrpcStream final : public RunStream {
 
   ~GrpcStream() override {
     context_.TryCancel();
-    while (pending_.any()) {
+    while (pending_.any() || waking_) {
       if (!Poll(absl::Now() + kDrainTime)) channel_->sockets->Cut(context_.peer());
     }
     queue_.Shutdown();
@@ -77,7 +81,7 @@ class GrpcStream final : public RunStream {
     limit_ = kSilenceAlone;
     rpc_->WriteLast(ToByteBuffer(std::move(request)), {}, Begin(kWrite));
     WARPLINE_RETURN_IF_ERROR(Await(call, kWrite));
-    WARPLINE_ASSIGN_OR_RETURN(absl::Cord reply, Receive(call));
+    WARPLINE_ASSIGN_OR_RETURN(absl::Cord reply, ReceiveMessage(call));
     rpc_->Finish(&status_, Begin(kFinish));
     WARPLINE_RETURN_IF_ERROR(Await(call, kFinish));
     return reply;
@@ -88,16 +92,60 @@ class GrpcStream final : public RunStream {
 
   const std::string& replica() const override { return replica_; }
   const std::string& peer() const override { return peer_; }
-  bool readable() const override { return reading_ && !pending_[kRead]; }
+  bool readable() const override { return !replies_.empty() || (reading_ && !pending_[kRead]); }
 
   absl::Status Send(CallContext& call, absl::Cord message) override {
-    StartReading();
-    unanswered_bytes_ += static_cast<int64_t>(message.size());
-    rpc_->Write(ToByteBuffer(std::move(message)), Begin(kWrite));
+    StartWriting(std::move(message));
     return Await(call, kWrite);
   }
 
   absl::StatusOr<absl::Cord> Receive(CallContext& call) override {
+    if (replies_.empty()) {
+      WARPLINE_ASSIGN_OR_RETURN(absl::Cord message, ReceiveMessage(call));
+      if (!IsBundle(message)) return message;
+      WARPLINE_ASSIGN_OR_RETURN(const std::vector<absl::Cord> members, SplitBundle(message));
+      replies_.assign(members.begin(), members.end());
+    }
+    absl::Cord reply = std::move(replies_.front());
+    replies_.pop_front();
+    return reply;
+  }
+
+  absl::StatusOr<std::optional<absl::Cord>> ReceiveWhileSending(CallContext& call,
+                                                                Source source) override {
+    bool stop = false;
+    const auto waiting = [&] {
+      if (!pending_[kWrite] && succeeded_[kWrite]) {
+        std::optional<absl::Cord> message = source();
+        stop = !message;
+        if (message && !message->empty()) StartWriting(*std::move(message));
+      }
+      return !stop && pending_[kRead];
+    };
+    if (replies_.empty()) {
+      StartReading();
+      WARPLINE_RETURN_IF_ERROR(WaitWhile(call, waiting));
+    }
+    if (stop) return std::nullopt;
+    return Receive(call);
+  }
+
+  void Wake() override {
+    if (waking_.exchange(true)) return;
+    const std::lock_guard lock(alarm_mutex_);
+    alarm_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &waking_);
+  }
+
+ private:
+  enum Operation { kWrite, kRead, kFinish, kOperations };
+
+  void StartWriting(absl::Cord message) {
+    StartReading();
+    unanswered_bytes_ += static_cast<int64_t>(message.size());
+    rpc_->Write(ToByteBuffer(std::move(message)), Begin(kWrite));
+  }
+
+  absl::StatusOr<absl::Cord> ReceiveMessage(CallContext& call) {
     StartReading();
     WARPLINE_RETURN_IF_ERROR(Await(call, kRead));
     reading_ = false;
@@ -107,9 +155,6 @@ class GrpcStream final : public RunStream {
     incoming_.Clear();
     return message;
   }
-
- private:
-  enum Operation { kWrite, kRead, kFinish, kOperations };
 
   void* Begin(Operation operation) {
     pending_[operation] = true;
@@ -127,6 +172,10 @@ class GrpcStream final : public RunStream {
     if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(until)) !=
         grpc::CompletionQueue::GOT_EVENT) {
       return false;
+    }
+    if (tag == &waking_) {
+      waking_ = false;
+      return true;
     }
     *static_cast<bool*>(tag) = ok;
     pending_[static_cast<bool*>(tag) - succeeded_] = false;
@@ -159,15 +208,19 @@ class GrpcStream final : public RunStream {
     replica_heard_->probing = false;
   }
 
-  // Waits until `operation` completes, the call ends or the replica is lost.
   absl::Status Complete(CallContext& call, Operation operation) {
+    return WaitWhile(call, [&] { return pending_[operation]; });
+  }
+
+  // Stops early if the call ends or the replica is lost.
+  absl::Status WaitWhile(CallContext& call, absl::FunctionRef<bool()> waiting) {
     Liveness& liveness = transport_.liveness();
     const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
     const absl::Time start = absl::Now();
     Silence silence(start, liveness.several() ? std::min(limit_, kSilenceAmongSeveral) : limit_,
                     unanswered_bytes_);
     bool doubted = false;
-    while (pending_[operation] && call.status().ok()) {
+    while (waiting() && call.status().ok()) {
       if (Poll(std::min(call.deadline(), absl::Now() + kLookInterval))) continue;
       const absl::Time heard = LastHeard();
       const absl::Status alive =
@@ -219,6 +272,10 @@ class GrpcStream final : public RunStream {
   bool succeeded_[kOperations] = {};
   bool reading_ = false;  // A read has begun whose message Receive has not returned.
   grpc::ByteBuffer incoming_;
+  std::deque<absl::Cord> replies_;    // The rest of a bundle.
+  std::atomic<bool> waking_ = false;  // The alarm is set, and its tag.
+  std::mutex alarm_mutex_;
+  grpc::Alarm alarm_;
   grpc::Status status_;
   bool cancelled_by_server_ = false;
   int64_t unanswered_bytes_ = 0;
@@ -273,8 +330,8 @@ class GrpcTransport final : public Transport {
     return channel;
   }
 
-  absl::StatusOr<std::unique_ptr<RunStream>> OpenRun(CallContext& call,
-                                                     const Channel& channel) override {
+  absl::StatusOr<std::unique_ptr<WholeStream>> OpenRun(CallContext& call,
+                                                       const Channel& channel) override {
     auto stream = std::make_unique<GrpcStream>(*this, channel, "Run", options_.metadata);
     const absl::Status status = stream->AwaitReplica(call);
     if (status.ok() || stream->cancelled_by_server()) answered_ = true;

@@ -39,8 +39,8 @@ class Transport {
   // It connects on first use.
   virtual Channel NewChannel() const = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<RunStream>> OpenRun(CallContext& call,
-                                                             const Channel& channel) = 0;
+  virtual absl::StatusOr<std::unique_ptr<WholeStream>> OpenRun(CallContext& call,
+                                                               const Channel& channel) = 0;
 
   // `method` is a unary method of WarplineService.
   virtual absl::StatusOr<absl::Cord> Unary(CallContext& call, const Channel& channel,

@@ -126,13 +126,14 @@ absl::StatusOr<std::string> PutTemporary(ClientCore& core, CallContext& call,
   Pieces pieces(core.options, content.rows, RowBytes(content));
   const auto write_through = [&](StreamPool::Lease& stream) {
     pieces.Drain([&](RowRange rows) -> absl::Status {
-      Request request;
+      Loan loan(core.shared, call, stream);
+      Request request{&loan};
       v1::WriteTemporary& write = *request.message.mutable_write_temporary();
       write.set_id(id);
       write.set_offset(rows.first * RowBytes(content));
       WARPLINE_ASSIGN_OR_RETURN(absl::Cord bytes, content.read(call, rows));
-      write.set_data(request.attachments.Add(std::move(bytes)));
-      const absl::Status status = Exchange(call, stream, std::move(request)).status();
+      request.Attach(std::move(bytes), write);
+      const absl::Status status = loan.Settle(Exchange(call, stream, std::move(request)).status());
       return absl::IsNotFound(status) ? absl::UnavailableError("an upload lost its stream")
                                       : status;
     });

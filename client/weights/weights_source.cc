@@ -133,6 +133,7 @@ absl::StatusOr<std::string> WeightsSource::Provide(ClientCore& core, CallContext
                                                    Lease& lease,
                                                    std::unique_ptr<Lease>& owner) const {
   if (kind_ == Kind::kLasting) {
+    if (lease.is_seat()) return absl::AbortedError("an upload needs a stream of its own");
     WARPLINE_ASSIGN_OR_RETURN(const TensorInfo info, PutWeights(call, lease, content_));
     if (info.id == id_) return id_;
     return client::MatrixHasChanged();

@@ -38,6 +38,10 @@ class Named(str):
         return self
 
 
+class _Shared(np.ndarray):
+    """An array that the driver puts in a SharedMatrix."""
+
+
 @dataclasses.dataclass
 class _Handle:
     id: str
@@ -156,7 +160,7 @@ class _CppClient:
     def _matrix(self, array):
         matrix = self._describe(array.dtype, *np.atleast_2d(array).shape)
         Path(matrix["path"]).write_bytes(array.tobytes())
-        return matrix
+        return matrix | {"shared": isinstance(array, _Shared)}
 
     def _right(self, weights):
         """The fields that name an [N, K] operand."""
@@ -179,6 +183,10 @@ class _CppClient:
         reply = self._ask(op, **fields)
         return reply, {"weights": reply["weights"] or None, "bad_rows": dict(reply["bad_rows"])}
 
+    @staticmethod
+    def shared_array(shape, dtype):
+        return np.zeros(shape, dtype).view(_Shared)
+
     def sample(self, probs=None, *, kept=None, **options):
         reply, shared = self._ask_for_rows("sample", probs=probs, kept=kept, **options)
         tokens = np.array(reply["tokens"], np.int64)
@@ -195,13 +203,16 @@ class _CppClient:
         ids, scores = np.array(reply["ids"], np.int64), _floats(reply["scores"])
         return SimpleNamespace(ids=ids.reshape(-1, n), scores=scores.reshape(-1, n), **shared)
 
-    def gemm(self, a, b, *, result_dtype=None, **options):
+    def gemm(self, a, b, *, result_dtype=None, out=None, **options):
         usual = ml_dtypes.bfloat16 if a.dtype == ml_dtypes.bfloat16 else np.float16
         dtype = np.dtype(result_dtype or usual)
-        c = self._describe(dtype, len(a), b.shape[0])
+        c = self._describe(dtype, len(a), b.shape[0]) | {"shared": isinstance(out, _Shared)}
         options["refuse_overflow"] = result_dtype is None and a.dtype == np.float32
         self._ask("gemm", a=self._matrix(a), c=c, **self._right(b), **options)
-        return np.fromfile(c["path"], dtype).reshape(len(a), b.shape[0])
+        result = np.fromfile(c["path"], dtype).reshape(len(a), b.shape[0])
+        if out is not None:
+            out[...] = result
+        return result
 
     def put(self, weights, *, bias=None, **options):
         options["bias"] = None if bias is None else np.float32(bias).view(np.uint32).tolist()

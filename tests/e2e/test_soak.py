@@ -1,5 +1,6 @@
 """Mixed traffic for a long time, with every answer checked."""
 
+import contextlib
 import os
 import random
 import statistics
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import warpline
-from harness import backend
+from harness import backend, wait_until
 from raw import (
     MIB,
     Code,
@@ -25,6 +26,7 @@ from raw import (
     put,
     tensor,
 )
+from raw_regions import Caller
 
 SECONDS = float(os.environ.get("WARPLINE_SOAK_SECONDS", 600 if backend() == "cpu" else 60))
 
@@ -50,8 +52,17 @@ class Traffic:
         self._head_options = {"temperature": [9], "top_p": [0.9], "seed": 2, "step": [0]}
         request = pb.SampleRequest(logits=tensor(logits), **self._head_options)
         self._head_tokens = stub.Sample(request).tokens
+        self._best = np.argsort(-logits, axis=1, kind="stable")[:, :5]
+        self._scores = self._client.score(self._best[:, 0], logits=logits).logprobs
+        wide = logits.astype(np.float64)
+        expected = -np.log(np.exp(wide - wide.max(axis=1, keepdims=True)).sum(axis=1))
+        np.testing.assert_allclose(self._scores, expected, atol=1e-4)
+        self._shared_probs = self._client.shared_array(self._probs.shape, np.float32)
+        self._shared_probs[...] = self._probs
+        self._threads = ThreadPoolExecutor(32)
 
     def close(self):
+        self._threads.shutdown()
         self._client.close()
         connect(self._server).DeleteTensor(pb.DeleteTensorRequest(id=self._weights))
 
@@ -87,6 +98,56 @@ class Traffic:
         got = {reply.tag: reply.sample.tokens[0] for reply in stream.close()}
         assert got == {row: self._head_tokens[row] for row in rows}
 
+    def bundle_of_hidden_states(self, stub, draw):
+        rows = draw.sample(range(700), 32)
+        common = {"weights": self._weights, **self._head_options}
+        bundle = [
+            {"tag": row, "sample": {"hidden": tensor(self._a[[row]]), "first_row": row, **common}}
+            for row in rows
+        ]
+        messages = stub.Run(iter([pb.RunRequest(bundle=bundle)]))
+        got = {one.tag: one.sample.tokens[0] for each in messages for one in each.bundle or [each]}
+        assert got == {row: self._head_tokens[row] for row in rows}
+
+    def concurrent_top(self, stub, draw):
+        rows = draw.sample(range(700), 32)
+        lists = self._threads.map(
+            lambda row: self._client.top(self._a[[row]], self._weights, n=5), rows
+        )
+        assert np.array_equal([one.ids[0] for one in lists], self._best[rows])
+
+    def score(self, stub, draw):
+        rows = self._rows(draw, 700)
+        scored = self._client.score(
+            self._best[rows, 0], hidden=self._a[rows], weights=self._weights
+        )
+        assert scored.logprobs.tobytes() == self._scores[rows].tobytes()
+
+    def sample_through_shared_memory(self, stub, draw):
+        rows = self._rows(draw, 24)
+        probs = draw.choice([self._probs, self._shared_probs])[rows]
+        result = self._client.sample(probs, top_k=50, seed=1, step=0, first_row=rows.start)
+        assert result.tokens.tolist() == self._tokens[rows]
+
+    def gemm_into_a_new_shared_array(self, stub, draw):
+        rows = self._rows(draw, 700)
+        out = self._client.shared_array(self._c[rows].shape, np.float16)
+        with contextlib.suppress(warpline.DeadlineExceededError):
+            self._client.gemm(
+                -self._a[rows], self._weights, out=out, timeout=draw.uniform(1e-4, 0.005)
+            )
+        self._client.gemm(self._a[rows], self._weights, out=out)
+        assert out.tobytes() == self._c[rows].tobytes()
+
+    def abandoned_region(self, stub, draw):
+        with Caller(self._server) as caller:
+            region = caller.add(1, 4 * MIB)
+            request = {"a": region.tensor(self._a), "into": region.array(self._c)[1]}
+            request = pb.GemmRequest(weights=self._weights, **request)
+            call = stub.Gemm(request, metadata=caller.metadata)
+            time.sleep(draw.uniform(0, 0.005))
+        call.cancel()
+
     def upload_use_delete(self, stub, draw):
         # A last row of its own gives it an id that no other caller deletes.
         columns = self._rows(draw, 2048)
@@ -109,8 +170,8 @@ class Traffic:
 
 
 @pytest.mark.long
-def test_soak(start_server):
-    server = start_server("--log-level", "warning")
+def test_soak(start_server, tmp_path):
+    server = start_server("--listen", f"unix:{tmp_path}/s", "--log-level", "warning")
     traffic = Traffic(server)
     kinds = [name for name in vars(Traffic) if not name.startswith("_") and name != "close"]
     end = time.monotonic() + SECONDS
@@ -138,3 +199,4 @@ def test_soak(start_server):
     assert quarters[3] <= 1.05 * quarters[1] + 16
     traffic.close()
     assert_recovered(server)
+    wait_until(lambda: server.metric("warpline_shared_regions") == 0)

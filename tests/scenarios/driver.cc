@@ -6,8 +6,9 @@
 //   {"tag": 1, "op": "put", "matrix": {"dtype": "f16", "rows": 2, "columns": 8, "path": "b"}}
 //   {"tag": 1, "code": 0, "result": {"handle": 0, "id": "5f0c...", ...}}
 //
-// A matrix is a file of raw elements. Weights are an id or name, or the number of a handle.
-// To add an operation, write a method of Driver and list it in `Run`.
+// A matrix is a file of raw elements, which "shared" has read into a SharedMatrix. Weights are an
+// id or name, or the number of a handle. To add an operation, write a method of Driver and list it
+// in `Run`.
 
 #include <algorithm>
 #include <bit>
@@ -68,7 +69,7 @@ MatrixReader ReaderOf(const Json& matrix) {
 // One command, with the memory that its matrices occupy.
 class Command {
  public:
-  explicit Command(Json json) : json_(std::move(json)) {}
+  Command(Json json, const Client& client) : json_(std::move(json)), client_(client) {}
 
   const Json& json() const { return json_; }
 
@@ -80,15 +81,26 @@ class Command {
   absl::StatusOr<std::optional<MatrixView>> Matrix(const char* key) {
     if (!json_.contains(key)) return std::nullopt;
     const MatrixReader reader = ReaderOf(json_.at(key));
-    std::string& bytes =
-        memory_.emplace_back(reader.rows * reader.columns * TraitsOf(reader.dtype).bytes, '\0');
-    WARPLINE_RETURN_IF_ERROR(reader.read(0, reader.rows, bytes.data()));
-    return MatrixView{reader.dtype, reader.rows, reader.columns, bytes.data()};
+    WARPLINE_ASSIGN_OR_RETURN(const MutableMatrixView room, Room(key));
+    WARPLINE_RETURN_IF_ERROR(reader.read(0, reader.rows, room.data));
+    return MatrixView{room.dtype, room.rows, room.columns, room.data};
+  }
+
+  absl::StatusOr<MutableMatrixView> Room(const char* key) {
+    const auto [dtype, rows, columns, read] = ReaderOf(json_.at(key));
+    if (json_.at(key).value("shared", false)) {
+      WARPLINE_ASSIGN_OR_RETURN(shared_.emplace_back(), client_.MakeShared(dtype, rows, columns));
+      return shared_.back().mutable_view();
+    }
+    std::string& bytes = memory_.emplace_back(rows * columns * TraitsOf(dtype).bytes, '\0');
+    return MutableMatrixView{dtype, rows, columns, bytes.data()};
   }
 
  private:
   Json json_;
+  const Client& client_;
   std::list<std::string> memory_;
+  std::list<SharedMatrix> shared_;
 };
 
 template <typename T>
@@ -171,7 +183,7 @@ class Driver {
   explicit Driver(Client client) : client_(std::move(client)) {}
 
   Reply Run(const Json& json) {
-    Command command(json);
+    Command command(json, client_);
     const std::map<std::string, Reply (Driver::*)(Command&)> operations = {
         {"sample", &Driver::Sample},   {"score", &Driver::Score}, {"top", &Driver::Top},
         {"gemm", &Driver::Gemm},       {"put", &Driver::Put},     {"hold", &Driver::Hold},
@@ -239,16 +251,14 @@ class Driver {
   Reply Gemm(Command& command) {
     const Json& json = command.json();
     WARPLINE_ASSIGN_OR_RETURN(const std::optional<MatrixView> a, command.Matrix("a"));
-    const MatrixReader c = ReaderOf(json.at("c"));
-    std::string bytes(c.rows * c.columns * TraitsOf(c.dtype).bytes, '\0');
-    GemmArgs args{.a = a.value_or(MatrixView{}),
-                  .weights = WeightsOf(command),
-                  .c = {c.dtype, c.rows, c.columns, bytes.data()}};
+    WARPLINE_ASSIGN_OR_RETURN(const MutableMatrixView c, command.Room("c"));
+    GemmArgs args{.a = a.value_or(MatrixView{}), .weights = WeightsOf(command), .c = c};
     WARPLINE_ASSIGN_OR_RETURN(args.b, command.Matrix("b"));
     Read(json, "first_row", args.first_row);
     Read(json, "refuse_overflow", args.refuse_overflow);
     WARPLINE_RETURN_IF_ERROR(client_.Gemm(args, command.options()).status());
-    std::ofstream(json.at("c").at("path").get<std::string>(), std::ios::binary) << bytes;
+    std::ofstream(json.at("c").at("path").get<std::string>(), std::ios::binary)
+        .write(static_cast<const char*>(c.data), c.rows * c.columns * TraitsOf(c.dtype).bytes);
     return Json();
   }
 

@@ -5,8 +5,9 @@
 //                                .top_k = {50}});
 //
 // Inputs are sent from the caller's memory, which is never touched after the call has completed.
-// Large calls are cut into row ranges that travel over several connections, and failures that may
-// pass are retried. Neither changes a bit of the result.
+// Large calls are cut into row ranges that travel over several connections, many small calls
+// travel together, and failures that may pass are retried. None of that changes a bit of the
+// result.
 #ifndef WARPLINE_CLIENT_H_
 #define WARPLINE_CLIENT_H_
 
@@ -133,6 +134,11 @@ class Client {
                               Pending<TopResult>::Callback done = {}) const;
   Pending<GemmResult> GemmAsync(GemmArgs args, const CallOptions& options = {},
                                 Pending<GemmResult>::Callback done = {}) const;
+
+  // A matrix of zeros. With a unix: target, this client's calls use it, or any run of its rows, as
+  // an input or a result without a copy on the host. With another target it is ordinary memory.
+  // Making one is slow, and so is its first call: keep it.
+  absl::StatusOr<SharedMatrix> MakeShared(DType dtype, int64_t rows, int64_t columns) const;
 
   // Makes [N, K] weights resident.
   //

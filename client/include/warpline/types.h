@@ -31,6 +31,23 @@ struct MutableMatrixView {
   void* data = nullptr;
 };
 
+// A matrix in memory that a server on this machine can read and write in place. Copies refer to the
+// same memory, which lasts as long as any of them. See Client::MakeShared.
+class SharedMatrix {
+ public:
+  SharedMatrix() = default;
+  SharedMatrix(const MutableMatrixView& matrix, std::shared_ptr<void> owner)
+      : matrix_(matrix), owner_(std::move(owner)) {}
+
+  void* data() const { return matrix_.data; }
+  MatrixView view() const { return {matrix_.dtype, matrix_.rows, matrix_.columns, matrix_.data}; }
+  const MutableMatrixView& mutable_view() const { return matrix_; }
+
+ private:
+  MutableMatrixView matrix_;
+  std::shared_ptr<void> owner_;
+};
+
 // A matrix that is read a few MiB at a time, so that it need not fit in memory.
 struct MatrixReader {
   DType dtype = DType::kF32;
@@ -292,6 +309,7 @@ struct ServerLimits {
   int64_t max_request_bytes = 0;
   int64_t max_weights_bytes = 0;
   int64_t stream_window_bytes = 0;
+  int64_t max_shared_bytes = 0;
 };
 
 struct ServerInfo {
