@@ -27,7 +27,15 @@ def _load(kind: str, functions: dict[str, Callable[..., Any]]) -> None:
                 f"warpline_kernels was built without its module for {kind} tensors; install it "
                 "again, on a machine with the CUDA 13 toolkit if they are CUDA tensors"
             )
-        module = tvm_ffi.load_module(str(path))
+        try:
+            module = tvm_ffi.load_module(str(path))
+        except RuntimeError as error:
+            if kind != "cuda" or "libcu" not in str(error):
+                raise
+            raise RuntimeError(
+                "warpline_kernels needs the libraries of CUDA 13; use a PyTorch that is built for "
+                f"CUDA 13, or install its toolkit ({error})"
+            ) from None
         module.start(torch.get_num_threads(), os.environ.get("WARPLINE_CUBLAS") != "0")
         # A forked child has no background thread to stop.
         loader = os.getpid()
