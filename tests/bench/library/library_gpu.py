@@ -1,6 +1,6 @@
 """Times warpline_kernels beside its peers, called from Python, and prints Markdown tables.
 
-Usage: python tests/bench/library/library_gpu.py [sampling] [bf16] [f16] [step] [model]
+Usage: python tests/bench/library/library_gpu.py [sampling] [options] [bf16] [f16] [step] [model]
 
 It needs a GPU, flashinfer-python and transformers. vLLM's invariant layer is timed if vllm imports.
 """
@@ -55,6 +55,25 @@ def time_sampling() -> None:
             print_row(batch, "host time", *host(contenders))
         print_row(batch, "eagerly", *eager(contenders, calls))
         print_row(batch, "in a graph", *graphed(contenders, calls))
+
+
+def time_options() -> None:
+    """Any of these takes more than the one launch of `time_sampling`."""
+    logits = torch.randn(8, VOCABULARY, device="cuda")
+    shared = {"logits": logits, "top_k": 50, "top_p": 0.9, "seed": 1, "step": 0}
+    named: dict[str, dict[str, Any]] = {
+        "As above": {},
+        "No seed": {"seed": None},
+        "top_k as a tensor": {"top_k": torch.full((8,), 50, device="cuda")},
+        "logprobs": {"logprobs": 0},
+        "A mask": {"allowed_tokens": logits > -1},
+    }
+
+    def contender(options: dict[str, Any]) -> Call:
+        return lambda _: wk.sample(**options)
+
+    print_heading("Host time at batch 8, µs", *named)
+    print_row(*host([contender(shared | options) for options in named.values()]))
 
 
 def time_layer(m: int, weights: list[Any], functions: list[Any]) -> list[list[float]]:
@@ -150,6 +169,7 @@ def time_model() -> None:
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "sampling": time_sampling,
+        "options": time_options,
         "bf16": lambda: time_gemm(torch.bfloat16),
         "f16": lambda: time_gemm(torch.float16),
         "step": time_step,
