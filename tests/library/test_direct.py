@@ -26,7 +26,7 @@ def compare(function, shortcut, cases, monkeypatch):
 
     monkeypatch.setattr(_direct, shortcut, counted)
     direct = [outcome(function, **case) for case in cases]
-    assert sum(result is not None for result in served) > len(cases) / 10
+    assert sum(result is not None for result in served) > 20
     monkeypatch.setattr(_direct, shortcut, lambda *_: None)
     for case, result in zip(cases, direct, strict=True):
         assert_same_bits(result, outcome(function, **case))
@@ -71,3 +71,24 @@ def test_gemm(device, monkeypatch):
 
     cases = [{"a": one, "b": other} for one in forms(a) for other in forms(b)]
     compare(wk.gemm, "gemm", cases, monkeypatch)
+
+
+def test_one_launch_draws_as_the_cpu_does(cuda):
+    """Rows with the same options, and only their seeds and steps on the GPU, take one launch."""
+    rng = random.Random(1)
+    for _ in range(60):
+        rows, vocabulary = rng.choice([(1, 8), (3, 128256), (70, 4104), (40000, 16)])
+        values = torch.rand(rows, vocabulary + 8).to(rng.choice([torch.float32, torch.bfloat16]))
+        values[-1, 3] = rng.choice([0.5, torch.nan])
+        words = torch.randint(-(2**62), 2**62, (rows, 3))
+        name, seeds = rng.choice(["probs", "logits"]), rng.choice(["seed", "row_seeds"])
+        options = {"top_k": rng.choice([0, 1, 50, 3000]), "top_p": rng.choice([None, 0.9])}
+        options["first_row"] = rng.choice([0, 77]) if seeds == "seed" else 0
+        shared, steps = rng.choice([5, 2**64 - 1, None]), rng.choice([0, slice(None)])
+        results = []
+        for device in (cuda, "cpu"):
+            on = words.to(device)
+            seed = on[:, 0] if seeds == "row_seeds" else shared or on[0, 0]
+            given = {name: values.to(device)[:, :vocabulary], seeds: seed, "step": on[steps, 1]}
+            results.append(wk.sample(**given, **options))
+        assert_same_bits(*results)

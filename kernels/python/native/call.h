@@ -66,6 +66,9 @@ struct ListOptions {
     }
   }
 
+  bool edits() const {
+    return bias_values.given() || prompt_tokens.given() || output_tokens.given();
+  }
   bool restricts() const { return mask.given() || allowed_ids.given(); }
 
   Array mask;  // A bool for each token, or words of 32 or 64 tokens.

@@ -15,6 +15,11 @@ kernels::ThreadPool* pool = nullptr;
 
 class CpuDevice final : public Device {
  public:
+  absl::StatusOr<bool> TryShortcut(const HostOptions& /*options*/,
+                                   const RowsCall& /*call*/) override {
+    return false;
+  }
+
   absl::Status TakeOptions(const HostOptions& options, RowsCall& call) override {
     options_.emplace(options.get(), call.shape());
     return absl::OkStatus();

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/cuda/status.h"
@@ -16,6 +18,7 @@ using kernels::RoundUp;
 using kernels::SampleArgs;
 
 static_assert(kernels::CudaScreen::kMaxWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
+static_assert(kernels::CudaSampler::kWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
 
 // The sampler reads whole, aligned pieces of this size.
 constexpr int64_t kPieceBytes = 16;
@@ -49,10 +52,59 @@ SampleArgs SomeRows(SampleArgs args, int64_t first, int64_t count) {
   return args;
 }
 
+// How many rows, 0 or 1 at each end, have pieces that reach outside the input.
+std::pair<int64_t, int64_t> OverhangingRows(const SampleArgs& args) {
+  const int64_t elements = (args.rows - 1) * args.row_stride + args.vocabulary;
+  const auto start = reinterpret_cast<uintptr_t>(args.input);
+  const uintptr_t end = start + elements * ElementBytes(args.dtype);
+  return {start % kPieceBytes != 0 ? 1 : 0, end % kPieceBytes != 0 ? 1 : 0};
+}
+
+// Whether a SameDraw can stand for the call.
+bool IsSameDraw(const RowsCall& call) {
+  const auto is_shared = [](const Array& option) { return option.on_host && option.rows <= 1; };
+  const auto is_readable = [&](const Array& option) {
+    return is_shared(option) || (!option.on_host && option.dtype == DType::kI64);
+  };
+  const NumberOptions& numbers = call.numbers;
+  return call.task == kernels::RowTask::kDraw && !call.head && !call.logprobs && !call.list_size &&
+         !call.lists.edits() && !call.lists.restricts() && is_shared(numbers.top_k) &&
+         std::ranges::all_of(numbers.floats, is_shared) && is_readable(numbers.seed) &&
+         is_readable(numbers.row_seeds) && is_readable(numbers.step);
+}
+
+kernels::SameDraw::Numbers OnDevice(const Array& option) {
+  if (option.on_host) return {};
+  return {static_cast<const uint64_t*>(option.data), option.rows == 1 ? 0 : option.row_stride};
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const Place& place)
       : place_(place), stream_(static_cast<cudaStream_t>(place.stream)) {}
+
+  absl::StatusOr<bool> TryShortcut(const HostOptions& options, const RowsCall& call) override {
+    if (!IsSameDraw(call)) return false;
+    const SampleArgs args = {.kind = call.kind,
+                             .dtype = call.input.dtype,
+                             .input = call.input.data,
+                             .rows = call.input.rows,
+                             .vocabulary = static_cast<int32_t>(call.input.columns),
+                             .row_stride = call.input.row_stride};
+    if (const auto [before, after] = OverhangingRows(args); before + after > 0) return false;
+    const NumberOptions& numbers = call.numbers;
+    const bool own_seeds = numbers.row_seeds.given();
+    const kernels::RowOptions first(options.get(), {call.kind, 1, args.vocabulary});
+    const kernels::SameDraw same = {.params = first.params(0),
+                                    .keys_by_row = !own_seeds,
+                                    .seeds = OnDevice(own_seeds ? numbers.row_seeds : numbers.seed),
+                                    .steps = OnDevice(numbers.step),
+                                    .tokens = call.outputs.tokens,
+                                    .statuses = call.outputs.status};
+    WARPLINE_ASSIGN_OR_RETURN(sampler_, SamplerOn(place_.ordinal));
+    WARPLINE_RETURN_IF_ERROR(sampler_->Draw(args, same, SamplerWorkspace(), stream_));
+    return true;
+  }
 
   absl::Status TakeOptions(const HostOptions& options, RowsCall& call) override {
     WARPLINE_ASSIGN_OR_RETURN(sampler_, SamplerOn(place_.ordinal));
@@ -91,10 +143,7 @@ class CudaDevice final : public Device {
 
   absl::Status Sample(const SampleArgs& args) override {
     const int64_t row_bytes = args.vocabulary * ElementBytes(args.dtype);
-    const auto start = reinterpret_cast<uintptr_t>(args.input);
-    const auto last = reinterpret_cast<uintptr_t>(SomeRows(args, args.rows - 1, 1).input);
-    const int64_t before = start % kPieceBytes != 0 ? 1 : 0;
-    const int64_t after = (last + row_bytes) % kPieceBytes != 0 ? 1 : 0;
+    const auto [before, after] = OverhangingRows(args);
     if (padded_rows_ || before + after == 0) return RunSampler(args);
     if (args.rows * row_bytes <= kSmallInputBytes) return SampleCopy(args);
     WARPLINE_RETURN_IF_ERROR(SampleCopy(SomeRows(args, 0, before)));
@@ -132,8 +181,10 @@ class CudaDevice final : public Device {
     return workspace_;
   }
 
+  std::byte* SamplerWorkspace() { return sampler_->needs_workspace() ? Workspace() : nullptr; }
+
   absl::Status RunSampler(const SampleArgs& args) {
-    return sampler_->Run(args, sampler_->needs_workspace() ? Workspace() : nullptr, stream_);
+    return sampler_->Run(args, SamplerWorkspace(), stream_);
   }
 
   absl::Status UploadOptions(RowsCall& call) {

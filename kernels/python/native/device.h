@@ -27,6 +27,10 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  // Serves the whole call, if the device has a shorter way for it than the steps below. Returns
+  // whether it had.
+  virtual absl::StatusOr<bool> TryShortcut(const HostOptions& options, const RowsCall& call) = 0;
+
   // Comes before Prepare. It may point the options of `call` at copies that the device can read.
   virtual absl::Status TakeOptions(const HostOptions& options, RowsCall& call) = 0;
   // Writes the launch's parameters, edits and masks, and starts its rows' statuses.

@@ -137,6 +137,8 @@ absl::Status RunRows(RowsCall& call, Device& device, Allocate allocate) {
   const HostOptions options(call);
   WARPLINE_RETURN_IF_ERROR(kernels::CheckOptions(options.get(), call.shape()).status());
   if (call.input.rows == 0) return absl::OkStatus();
+  WARPLINE_ASSIGN_OR_RETURN(const bool served, device.TryShortcut(options, call));
+  if (served) return absl::OkStatus();
   WARPLINE_RETURN_IF_ERROR(device.TakeOptions(options, call));
   Scratch scratch(call, allocate);
   for (Launch& launch = scratch.launch; launch.first < call.input.rows;

@@ -1,6 +1,7 @@
 """Loads the native modules, each when a tensor of its kind of device first needs it."""
 
 import atexit
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -44,12 +45,18 @@ def _load(kind: str, functions: dict[str, Callable[..., Any]]) -> None:
         _modules[kind] = module
 
 
+@functools.cache
+def _has_one_gpu() -> bool:
+    """Then a call need not ask PyTorch for the current device, which takes half a microsecond."""
+    return bool(torch.cuda.device_count() == 1)
+
+
 def call(name: str, tensor: torch.Tensor, *args: Any) -> Any:
     """Calls a native function on the device of `tensor`, which is its first argument."""
     if tensor.is_cuda:
         if not _on_cuda:
             _load("cuda", _on_cuda)
-        if tensor.get_device() == torch.cuda.current_device():
+        if _has_one_gpu() or tensor.get_device() == torch.cuda.current_device():
             return _on_cuda[name](tensor, *args)
         with torch.cuda.device(tensor.device):
             return _on_cuda[name](tensor, *args)
