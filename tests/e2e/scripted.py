@@ -29,7 +29,6 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
         self.fail = lambda request: None
         self.requests = []  # SampleRequests, and the PutTensorRequests that carry data.
         self.priorities = []  # Of those that came on a Run stream.
-        self.unary_calls = 0
         self.bundles = []  # How many requests each had.
         self.peers = set()
         self.metadata = None
@@ -61,7 +60,6 @@ class Scripted(warpline_pb2_grpc.WarplineServiceServicer):
         return pb.GetServerInfoResponse(replica="scripted")
 
     def Sample(self, request, context):
-        self.unary_calls += 1
         if failure := self._note(request, context):
             self._abort(context, failure)
         return self._tokens(request)

@@ -1,6 +1,7 @@
 """Shared memory from Python: the pool, shared arrays, and taking memory back from a server."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import re
@@ -17,8 +18,8 @@ from scenarios import in_background, integers, one_hot, paused, product, served,
 from warpline._direct.link import Link
 from warpline._stream import Stream
 
-# With this piece size, A and its result are four ranges of 128 KiB.
-PIECE = 128 << 10
+# Through the pool, ranges are four times as large, so A and its result are four of 128 KiB.
+PIECE, RANGE = 32 << 10, 128 << 10
 A, B = integers(1024, 256), integers(256, 256)
 C = product(A, B)
 PROBS = one_hot(16, 2**13)
@@ -103,10 +104,21 @@ def test_ordinary_arrays_go_through_a_pool_that_is_reused(client, local, sent):
     wait_until(lambda: not regions_of(local.pid))
 
 
-def test_the_pool_has_a_limit(client, local, monkeypatch):
-    monkeypatch.setattr("warpline._shared.regions._POOL_BYTES", 3 * PIECE)
+@pytest.mark.parametrize("limit", [RANGE, 3 * RANGE])
+def test_the_pool_has_a_limit(client, local, monkeypatch, limit):
+    """With the first, no range of a GEMM fits. With the second, ranges wait their turn."""
+    monkeypatch.setattr("warpline._shared.regions._POOL_BYTES", limit)
     check_every_kind_of_call(client)
-    wait_until(lambda: 0 < sum(regions_of(local.pid).values()) <= 3 * PIECE)
+    so_far = served(local, "gemm")
+    assert np.array_equal(client.gemm(A, "b"), C)
+    assert served(local, "gemm") - so_far == (16 if limit == RANGE else 4)
+    client.sample(PROBS)
+    wait_until(lambda: 0 < sum(regions_of(local.pid).values()) <= limit)
+
+
+def test_a_last_range_that_is_too_small_to_lend_is_just_sent(client, local):
+    assert np.array_equal(client.gemm(A[:600], "b"), C[:600])
+    assert served(local, "gemm") == 3
 
 
 def test_shared_arrays_are_used_in_place_and_uncut(client, local, sent):
@@ -139,6 +151,32 @@ def test_shared_arrays_work_in_any_layout_and_mixed_with_ordinary_ones(client):
     logits = shared_copy(client, PROBS)
     banned = client.sample(logits=logits, temperature=0, allowed_tokens=PROBS == 0)
     assert banned.tokens.tolist() == [1] + [0] * 15
+
+
+def test_the_short_cut_reads_in_place_and_follows_a_restart(
+    client, local, start_local, monkeypatch
+):
+    probs = shared_copy(client, np.random.default_rng(0).random(PROBS.shape, np.float32))
+    options = {"top_k": 50, "seed": 1, "step": 2}
+    expected = client.sample(probs[3:], **options, first_row=0).tokens.tolist()
+    for is_restart in (False, True):
+        if is_restart:
+            local.kill()
+            start_local()
+            client.sample(PROBS[:1])
+        for _ in range(2):
+            assert client.sample(probs[3:], **options).tokens.tolist() == expected
+
+        def is_quick():
+            client.sample(probs[3:], **options)
+            with monkeypatch.context() as patch, contextlib.suppress(TypeError):
+                patch.setattr("warpline._client.run_rows", None)
+                return client.sample(probs[3:], **options).tokens.tolist() == expected
+
+        wait_until(is_quick)
+    probs[5] = np.nan
+    with pytest.raises(warpline.InvalidArgumentError, match="row 2"):
+        client.sample(probs[3:], **options)
 
 
 def test_a_call_in_place_is_cut_at_its_limit(client, local, monkeypatch):

@@ -195,7 +195,7 @@ def cut(
     rows: int, row_bytes: int, piece_bytes: int, most_rows: int = MAX_RANGE_ROWS
 ) -> list[slice]:
     """Ranges of at most `piece_bytes`, or of one row. Zero rows give one empty range."""
-    step = min(max(piece_bytes // max(row_bytes, 1), 1), most_rows)
+    step = min(max(piece_bytes // row_bytes, 1), most_rows) if row_bytes else most_rows
     if rows <= step:
         return [slice(0, rows)]
     return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]

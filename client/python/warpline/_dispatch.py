@@ -5,7 +5,6 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 
 from warpline._call import Call
-from warpline._channel import Route
 from warpline._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -13,8 +12,8 @@ from warpline._errors import (
     ResourceExhaustedError,
 )
 from warpline._hold import run_held
-from warpline._job import Job, Shape, run_anywhere, run_on_stream
-from warpline._shared.loan import NotInPlace
+from warpline._job import Carrier, Job, Shape, carriers_for, run_anywhere, run_on_stream
+from warpline._shared.loan import CannotShare
 from warpline._stream import Stream
 from warpline._temporary import run_with_temporary
 from warpline._weights import Source, Weights, explain_absence, upload_again
@@ -23,17 +22,19 @@ _UPLOAD_POLL = 0.005
 
 
 async def dispatch(call: Call, job: Job, weights: str | Weights | Source | None) -> None:
-    if job.in_place:
-        with contextlib.suppress(NotInPlace):
-            return await _by_weights(call, job, weights)
-        job.in_place = False
+    try:
+        return await _by_weights(call, job, weights)
+    except CannotShare:
+        job.may_share = False
     await _by_weights(call, job, weights)
 
 
 async def _by_weights(call: Call, job: Job, weights: str | Weights | Source | None) -> None:
     if weights is None:
         ranges = job.cut(None)
-        await _spread(call, ranges, lambda route, rows: run_anywhere(call, route, job, rows, None))
+        await _spread(
+            call, ranges, lambda carrier, rows: run_anywhere(call, carrier, job, rows, None)
+        )
     elif isinstance(weights, Source):
         await run_with_temporary(call, job, weights)
     elif isinstance(weights, str):
@@ -48,17 +49,17 @@ async def _by_weights(call: Call, job: Job, weights: str | Weights | Source | No
 
 
 async def _spread(
-    call: Call, ranges: Sequence[slice], attempt: Callable[[Route | None, slice], Awaitable[None]]
+    call: Call, ranges: Sequence[slice], attempt: Callable[[Carrier | None, slice], Awaitable[None]]
 ) -> None:
     """Runs the ranges over several routes at once, and retries each by itself."""
     if len(ranges) == 1:
         return await call.retry(lambda: attempt(None, ranges[0]))
 
-    async def work(route: Route, rows: slice) -> None:
-        await call.retry(lambda: attempt(route, rows))
+    async def work(carrier: Carrier, rows: slice) -> None:
+        await call.retry(lambda: attempt(carrier, rows))
 
-    routes = call.pool.routes_for(len(ranges))
-    await call.spread(ranges, [functools.partial(work, route) for route in routes])
+    async with carriers_for(call, len(ranges)) as carriers:
+        await call.spread(ranges, [functools.partial(work, carrier) for carrier in carriers])
 
 
 async def _with_resident(call: Call, job: Job, name: str, likely_shape: Shape | None) -> None:
@@ -86,8 +87,8 @@ async def _with_handle(call: Call, job: Job, weights: Weights) -> None:
     """Needs no hold: the id fixes the version, and a replica that lacks it can be given it."""
     refusals: list[Exception] = []
 
-    async def attempt(route: Route | None, rows: slice) -> None:
-        await _run_or_upload(call, route, job, rows, weights, refusals)
+    async def attempt(carrier: Carrier | None, rows: slice) -> None:
+        await _run_or_upload(call, carrier, job, rows, weights, refusals)
 
     try:
         await _spread(call, job.cut(weights.shape), attempt)
@@ -103,7 +104,7 @@ async def _with_handle(call: Call, job: Job, weights: Weights) -> None:
 
 async def _run_or_upload(
     call: Call,
-    route: Route | None,
+    carrier: Carrier | None,
     job: Job,
     rows: slice,
     weights: Weights,
@@ -118,11 +119,11 @@ async def _run_or_upload(
     # replica. So after a refusal ranges take streams, until one of them meets that replica.
     if not pool.may_lack(weights.id):
         try:
-            return await run_anywhere(call, route, job, rows, weights.id)
+            return await run_anywhere(call, carrier, job, rows, weights.id)
         except NotFoundError:
             pool.note_missing(weights.id)
 
-    async with Stream(call, route or pool.next_route()) as stream:
+    async with Stream(call, carrier.route if carrier else pool.next_route()) as stream:
         with contextlib.suppress(NotFoundError):
             return await run_on_stream(stream, job, rows, weights.id)
         # Polled, because it is the one lock that both threads and tasks can use with a deadline.

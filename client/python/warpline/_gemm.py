@@ -6,7 +6,6 @@ from typing import Any, Final
 import numpy as np
 
 from warpline._arrays import (
-    MAX_RANGE_ROWS,
     NUMPY_TYPES,
     Array,
     Rows,
@@ -19,7 +18,7 @@ from warpline._arrays import (
 from warpline._errors import InvalidArgumentError
 from warpline._job import Shape
 from warpline._pool import Pool
-from warpline._shared.loan import Loan, is_in_place, most_rows_in_place
+from warpline._shared.loan import Loan, is_in_place, most_shared_rows
 from warpline._shared.memory import share_if_whole
 from warpline._weights import Source
 from warpline._wire import Parts, frame
@@ -41,21 +40,15 @@ class GemmJob:
         self._result_dtype = result_dtype
         self._refuse_overflow = False
         self._first_row = first_row
+        self._pool = pool
         self._piece_bytes = pool.piece_bytes
-        self._can_share = pool.regions is not None
-        self._a_in_place = self._is_worth_leaving(a.array)
-        self._out_in_place = False
-        self.in_place = self._a_in_place
+        self.may_share, self.must_share = True, False
         self._b: Array | None = None  # If the request carries it.
         self._columns: int | None = None  # N, once it is known or likely.
         self._result_row_bytes = 0
         self._mutex = threading.Lock()
         self._out: Array | None = None
         self._c: Array | None = None
-
-    def _is_worth_leaving(self, array: Array) -> bool:
-        """Whether the array is shared, and so large that it would otherwise be cut."""
-        return self._can_share and array.nbytes > self._piece_bytes and is_in_place(array)
 
     def write_into(self, out: Any, b: Array | None) -> None:
         """Makes the caller's `out` the result. `b` is the operand, if that is an array."""
@@ -80,14 +73,12 @@ class GemmJob:
         self._refuse_overflow = not self._result_dtype and self._a.dtype.itemsize > 2
         self._result_dtype = type_of(c)
         self._out = c.reshape(self.row_count, c.shape[-1])
-        if self._can_share:
+        if self._pool.regions:
             share_if_whole(c)
-        self._out_in_place = self._is_worth_leaving(c)
-        self.in_place |= self._out_in_place
 
     def try_to_carry(self, b: Source) -> bool:
         """Puts `b` in the request itself, if one request can carry the whole call."""
-        if b.matrix.nbytes <= self._piece_bytes and not self.in_place:
+        if b.matrix.nbytes <= self._piece_bytes:
             self._b = b.matrix if len(self.cut(b.shape)) == 1 else None
         return self._b is not None
 
@@ -105,14 +96,19 @@ class GemmJob:
         self._check_out(columns)
         self._c, self._columns = self._out, columns if shape else None
         self._result_row_bytes = columns * (4 if self._result_dtype == pb.D_TYPE_F32 else 2)
-        both = a.row_bytes + self._result_row_bytes
-        if not self.in_place:
-            moved, most_rows = max(a.row_bytes, self._result_row_bytes), MAX_RANGE_ROWS
-        else:
-            moved = both - self._a_in_place * a.row_bytes
-            moved -= self._out_in_place * self._result_row_bytes
-            most_rows = most_rows_in_place(both)
-        return cut(self.row_count, moved, self._piece_bytes, most_rows)
+        row_bytes = max(a.row_bytes, self._result_row_bytes)
+        is_large = shape is not None and self._pool.would_share(self.row_count * row_bytes)
+        self.must_share = self.may_share and is_large
+        if not self.must_share:
+            return cut(self.row_count, row_bytes, self._piece_bytes)
+        copied = [
+            0 if array is not None and is_in_place(array) else size
+            for array, size in [(a.array, a.row_bytes), (self._out, self._result_row_bytes)]
+        ]
+        most = most_shared_rows(
+            a.row_bytes + self._result_row_bytes, max(copied), self._piece_bytes
+        )
+        return cut(self.row_count, 0, self._piece_bytes, most)
 
     def _check_out(self, columns: int) -> None:
         if self._out is not None and self._out.shape[1] != columns:

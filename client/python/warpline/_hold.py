@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from warpline._call import Backoff, Call, TaskQueue, WorkerLost
 from warpline._channel import Route
 from warpline._errors import Error, NotFoundError, UnavailableError, should_retry
-from warpline._job import Job, run_anywhere, run_on_stream
+from warpline._job import Carrier, Job, carriers_for, run_anywhere, run_on_stream
 from warpline._pool import Pool
 from warpline._replicas import census
 from warpline._stream import Stream
@@ -96,7 +96,7 @@ async def _run_round(
     """
     lost: list[Error] = []
 
-    async def run(where: Stream | Route, rows: slice) -> None:
+    async def run(where: Stream | Carrier, rows: slice) -> None:
         try:
             if isinstance(where, Stream):
                 await run_on_stream(where, job, rows, weights_id)
@@ -105,7 +105,7 @@ async def _run_round(
         except Error as error:
             if should_retry(error):
                 lost.append(error)
-            elif not (isinstance(where, Route) and isinstance(error, NotFoundError)):
+            elif not (isinstance(where, Carrier) and isinstance(error, NotFoundError)):
                 raise
             raise WorkerLost from None
 
@@ -118,8 +118,9 @@ async def _run_round(
 
     if call.pool.has_one_address:
         # The one hold serves every connection, unless a load balancer leads them elsewhere.
-        on_routes = [functools.partial(run, route) for route in call.pool.routes_for(len(ranges))]
-        await call.gather([functools.partial(ranges.drain, work) for work in on_routes])
+        async with carriers_for(call, len(ranges)) as carriers:
+            workers = [functools.partial(run, carrier) for carrier in carriers]
+            await call.gather([functools.partial(ranges.drain, work) for work in workers])
         ranges.raise_failure()
         if lost or not ranges:
             return lost

@@ -1,8 +1,9 @@
 """What an operation gives the dispatcher, and the ways to send one of its row ranges."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Literal, Protocol
 
 from warpline._call import Call
@@ -26,9 +27,8 @@ _MOST_LOST_LINES = 2  # The request itself may be what ends them.
 class Job(Protocol):
     """An operation on rows. Its ranges may run in any order, on any thread, and more than once."""
 
-    # Whether `cut` counts on the server using shared arrays where they are. Its ranges may then be
-    # too large to send.
-    in_place: bool
+    may_share: bool  # Whether `cut` may count on shared memory.
+    must_share: bool  # Whether it last did. Its ranges may then be too large to send.
 
     @property
     def kind(self) -> Literal["sample", "score", "top", "gemm"]:
@@ -74,7 +74,7 @@ async def _run_shared(
         return False
     build = functools.partial(job.request, rows, weights)
     accept = functools.partial(job.accept, rows)
-    return await ask_with_loan(call, regions, build, ask, accept, in_place=job.in_place)
+    return await ask_with_loan(call, regions, build, ask, accept, must_share=job.must_share)
 
 
 async def run_on_stream(stream: Stream, job: Job, rows: slice, weights: str | None) -> None:
@@ -86,18 +86,53 @@ async def run_on_stream(stream: Stream, job: Job, rows: slice, weights: str | No
             job.accept(rows, *reply)
 
 
+class Carrier:
+    """Takes one worker's ranges along a route. If they need a stream, one serves them all."""
+
+    def __init__(self, call: Call, route: Route) -> None:
+        self.route = route
+        self._call = call
+        self._stream: Stream | None = None
+
+    async def run_on_stream(self, job: Job, rows: slice, weights: str | None) -> None:
+        self._stream = self._stream or Stream(self._call, self.route)
+        try:
+            await run_on_stream(self._stream, job, rows, weights)
+        except BaseException:
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            await stream.close(gracefully=False)
+
+
+@contextlib.asynccontextmanager
+async def carriers_for(call: Call, ranges: int) -> AsyncIterator[list[Carrier]]:
+    carriers = [Carrier(call, route) for route in call.pool.routes_for(ranges)]
+    try:
+        yield carriers
+    finally:
+        for carrier in carriers:
+            await carrier.aclose()
+
+
 class _LineLost(Exception):
     """A request's line ended first. That says nothing about the server, so it is no retry."""
 
 
 async def run_anywhere(
-    call: Call, route: Route | None, job: Job, rows: slice, weights: str | None
+    call: Call, carrier: Carrier | None, job: Job, rows: slice, weights: str | None
 ) -> None:
-    """Runs the rows on the next replica. A call's only range needs no `route` of its own."""
+    """Runs the rows on the next replica. A call's only range needs no `carrier`."""
     pool, priority = call.pool, _priority(job, rows)
     is_small = job.payload_bytes(rows) < SMALL_BYTES
-    if route:
-        group = pool.lines.large[route.index]
+    if carrier and pool.credentials and job.kind == "gemm":
+        # Python decrypts 16 KiB at a time, so gRPC's threads read many large replies sooner.
+        return await carrier.run_on_stream(job, rows, weights)
+    if carrier:
+        group = pool.lines.large[carrier.route.index]
     else:
         group = pool.lines.small if is_small else pool.lines.idle_group()
     line, lost = group.pick() or await _open_line(call, group), 0
@@ -115,8 +150,10 @@ async def run_anywhere(
             lost += 1
             line = group.pick() if lost < _MOST_LOST_LINES else None
 
-    route = route or pool.next_route()
-    if is_small and priority == pb.PRIORITY_INTERACTIVE and job.kind != "gemm":
+    if carrier:
+        return await carrier.run_on_stream(job, rows, weights)
+    route = pool.next_route()
+    if is_small and job.kind != "gemm":
         request = job.request(rows, weights)
         if sum(map(len, request)) <= SOCKET_ROOM:  # An RPC of its own is then the quickest.
             body = await unary(call, route, job.kind.capitalize(), request)

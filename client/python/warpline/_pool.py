@@ -183,6 +183,10 @@ class Pool:
     def is_usable(self) -> bool:
         return not self._closed and not self._is_inherited
 
+    def would_share(self, size: int) -> bool:
+        """Whether a call with a payload of this size should be cut for shared memory."""
+        return size > self.piece_bytes and self.regions is not None and self.regions.may_exist
+
     def note_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if len(self.shapes) >= _MOST_NOTES:
             self.shapes.clear()

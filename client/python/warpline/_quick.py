@@ -1,6 +1,6 @@
-"""A short cut for the call that a decode loop makes most: a few rows, and numbers as options.
+"""A short cut for the call that a decode loop makes most: `sample`, with numbers as its options.
 
-Python's own work is most of such a call's time, and sets how many a process can make. So what stays
+With a small input or a shared one, Python's own work is much of such a call's time. So what stays
 the same from call to call is checked and serialized once. The server gets the very request that the
 general way would send, and that way takes over if the first attempt fails.
 """
@@ -13,31 +13,43 @@ import numpy as np
 
 from warpline._arrays import MAX_RANGE_ROWS, NUMPY_TYPES, type_of
 from warpline._call import Backoff, Call
-from warpline._errors import NotFoundError
+from warpline._errors import FailedPreconditionError, NotFoundError, ResourceExhaustedError
 from warpline._job import SMALL_BYTES
 from warpline._options import fresh_seed
 from warpline._replies import error_of
 from warpline._results import SampleResult, timing_of
+from warpline._shared.loan import ready_in_place
 from warpline._weights import Weights
 from warpline._wire import prefix
 from warpline.v1 import warpline_pb2 as pb
 
 _PLAIN = frozenset({type(None), int, float})
 _NAMES = frozenset({type(None), str})
+# What a server says of a region that it does not know, or of a request that should be cut.
+_ABOUT_SHARING = (FailedPreconditionError, ResourceExhaustedError)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _before_the_rows(
-    field: str, dtype: Any, shape: tuple[int, ...], weights: str | None, *numbers: Any
+    field: str,
+    dtype: Any,
+    shape: tuple[int, ...],
+    place: tuple[int, int] | None,
+    weights: str | None,
+    *numbers: Any,
 ) -> bytes | None:
-    """A request up to its input's elements. None if the general way has something to say."""
+    """A request up to its input's elements. None if the general way has something to say.
+
+    With `place`, a region's number and an offset, the elements are there and nothing follows.
+    """
     if len(shape) not in (1, 2) or 0 in shape or dtype not in NUMPY_TYPES.values():
         return None
     if (field == "hidden") != (weights is not None):
         return None
     if weights is not None and not (weights and weights.isprintable() and "/" not in weights):
         return None
-    request, rows = pb.SampleRequest(weights=weights), np.empty(shape, dtype).reshape(-1, shape[-1])
+    rows = np.broadcast_to(np.empty((), dtype), (1, *shape)[-2:])
+    request = pb.SampleRequest(weights=weights)
     if len(rows) > MAX_RANGE_ROWS:
         return None
     try:
@@ -48,10 +60,14 @@ def _before_the_rows(
                 getattr(request, name).append(number)
     except (OverflowError, TypeError, ValueError):
         return None
-    tensor = pb.Tensor(dtype=type_of(rows), shape=rows.shape).SerializeToString()
-    tensor += prefix(pb.Tensor, "data", rows.nbytes)
-    key = prefix(pb.SampleRequest, field, len(tensor) + rows.nbytes)
-    return request.SerializeToString() + key + tensor
+    tensor = pb.Tensor(dtype=type_of(rows), shape=rows.shape)
+    if place:
+        tensor.shared.CopyFrom(pb.SharedBytes(region=place[0], offset=place[1], length=rows.nbytes))
+        getattr(request, field).CopyFrom(tensor)
+        return request.SerializeToString()
+    header = tensor.SerializeToString() + prefix(pb.Tensor, "data", rows.nbytes)
+    key = prefix(pb.SampleRequest, field, len(header) + rows.nbytes)
+    return request.SerializeToString() + key + header
 
 
 async def sample_quickly(
@@ -77,7 +93,11 @@ async def sample_quickly(
     pool = call.pool
     if type(rows) is not np.ndarray or not _PLAIN.issuperset(map(type, numbers)):
         return seed, step
-    if (size := rows.nbytes) >= SMALL_BYTES or size > pool.piece_bytes:
+    if rows.nbytes < SMALL_BYTES and rows.nbytes <= pool.piece_bytes:
+        place, line = None, pool.lines.small.pick()
+    elif pool.regions and (place := ready_in_place(pool.regions, rows)):
+        line = pool.lines.idle_group().pick()
+    else:
         return seed, step
     if type(weights) is Weights:
         if weights.shape[1:] != rows.shape[-1:] or pool.may_lack(weights.id):
@@ -85,8 +105,8 @@ async def sample_quickly(
         weights = weights.id
     elif type(weights) not in _NAMES:
         return seed, step
-    head = _before_the_rows(field, rows.dtype, rows.shape, weights, *numbers)
-    if head is None or (line := pool.lines.small.pick()) is None:
+    head = _before_the_rows(field, rows.dtype, rows.shape, place, weights, *numbers)
+    if head is None or line is None:
         return seed, step
 
     if seed is None and (step is None or type(step) is int):
@@ -94,9 +114,9 @@ async def sample_quickly(
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**64):
         return seed, step
     head = pb.SampleRequest(seed=seed, step=(step,)).SerializeToString() + head
-    replies = await line.ask(
-        call, "sample", [head, rows.tobytes()], len(head) + size, pb.PRIORITY_INTERACTIVE
-    )
+    data = b"" if place else rows.tobytes()
+    size = len(head) + len(data)
+    replies = await line.ask(call, "sample", [head, data], size, pb.PRIORITY_INTERACTIVE)
     if replies is None:
         return seed, step
     pool.heard_at = time.monotonic()
@@ -104,7 +124,7 @@ async def sample_quickly(
         error = error_of(response)
         if weights and isinstance(error, NotFoundError):
             pool.note_missing(weights)
-        else:
+        elif not (place and isinstance(error, _ABOUT_SHARING)):
             await Backoff(call).pause_or_raise(error)
         return seed, step
     reply = response.sample

@@ -12,7 +12,7 @@ from warpline._job import Shape
 from warpline._masks import Mask, parse_mask
 from warpline._pool import Pool
 from warpline._results import Gathered, list_places
-from warpline._shared.loan import Loan, is_in_place, most_rows_in_place
+from warpline._shared.loan import Loan, is_in_place, most_shared_rows
 from warpline._wire import Parts, delimited, frame
 from warpline.v1 import warpline_pb2 as pb
 
@@ -47,8 +47,7 @@ class RowJob:
         self._rows = rows
         self._leading = rows.leading or (1,)
         self._piece_bytes = pool.piece_bytes
-        is_large = rows.array.nbytes > pool.piece_bytes
-        self.in_place = is_large and pool.regions is not None and is_in_place(rows.array)
+        self.may_share, self.must_share = pool.would_share(self.row_count * rows.row_bytes), False
         self._vocabulary = None if field == "hidden" else rows.shape[1]
         self._first_row = 0
         self._entries = 0  # In each row's lists in the reply.
@@ -189,8 +188,10 @@ class RowJob:
         room = min(self._piece_bytes, _MAX_REPLY_BYTES) if self._entries else self._piece_bytes
         list_bytes = [list(map(len, fields)) for fields in self._lists if len(fields) > 1]
         most_rows = MAX_RANGE_ROWS
-        if self.in_place:
-            most_rows = most_rows_in_place(self._rows.row_bytes)
+        self.must_share = self.may_share
+        if self.must_share:
+            copied = 0 if is_in_place(self._rows.array) else self._rows.row_bytes
+            most_rows = most_shared_rows(self._rows.row_bytes, copied, self._piece_bytes)
         else:
             row_bytes += self._rows.row_bytes
         if list_bytes:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from warpline._arrays import NUMPY_TYPES, Array, tensor, type_of
+from warpline._arrays import MAX_RANGE_ROWS, NUMPY_TYPES, Array, tensor, type_of
 from warpline._call import Call
 from warpline._errors import (
     Error,
@@ -22,15 +22,18 @@ from warpline.v1 import warpline_pb2 as pb
 
 # A smaller payload is quicker to send than to lend.
 MIN_SHARED_BYTES = 64 << 10
+# A range costs Python the same whatever its size, so those that are only copied are larger.
+_POOLED_PIECES = 4
 # The most that a request uses in place, in and out together. The server spreads it over its lanes.
 _MAX_IN_PLACE_BYTES = 128 << 20
 _MAX_IN_PLACE_ROWS = 1 << 16
 # How long a call waits for the server to add a region, before it sends the bytes instead.
 _ADD_SECONDS = 2.0
+_POOL_POLL = 0.002
 
 
-class NotInPlace(Exception):
-    """A range that is too large to send cannot be used in place. The call must be cut anew."""
+class CannotShare(Exception):
+    """A range that is too large to send cannot be shared after all. The call must be cut anew."""
 
 
 def _in_place(array: Array) -> tuple[Region, Memfd, int, int] | None:
@@ -46,8 +49,28 @@ def is_in_place(array: Array) -> bool:
     return _in_place(array) is not None
 
 
-def most_rows_in_place(row_bytes: int) -> int:
-    return min(max(_MAX_IN_PLACE_BYTES // max(row_bytes, 1), 1), _MAX_IN_PLACE_ROWS)
+def ready_in_place(regions: Regions, rows: Array) -> tuple[int, int] | None:
+    """The region's number and the offset, if one request can read all the rows there right now.
+
+    That needs no loan, since a late read does no harm to the user's own array.
+    """
+    if MIN_SHARED_BYTES <= rows.nbytes <= _MAX_IN_PLACE_BYTES and (place := _in_place(rows)):
+        _, memfd, offset, _ = place
+        if regions.offer(memfd).accepted:
+            return memfd.number, offset
+    return None
+
+
+def most_shared_rows(row_bytes: int, copied_row_bytes: int, piece_bytes: int) -> int:
+    """How many rows a range may have, given all of a row's bytes and the largest part to copy."""
+    most = _MAX_IN_PLACE_BYTES // max(row_bytes, 1)
+    if copied_row_bytes:
+        most = min(most, _POOLED_PIECES * piece_bytes // copied_row_bytes, MAX_RANGE_ROWS)
+    return min(max(most, 1), _MAX_IN_PLACE_ROWS)
+
+
+class _PoolIsFull(Exception):
+    """A range that is too large to send must wait for others to end."""
 
 
 class Loan:
@@ -116,17 +139,23 @@ class Loan:
 
     def _borrow(self, size: int) -> Region | None:
         if size > self._most_to_copy:
-            raise NotInPlace
+            raise CannotShare
         if (region := self._regions.borrow(size)) is not None:
             self._borrowed.append(region)
+        elif self._most_to_copy != math.inf:
+            raise _PoolIsFull
         return region
 
     def _describe(self, memfd: Memfd, offset: int, size: int) -> pb.SharedBytes:
         self._memfds.append(memfd)
         return pb.SharedBytes(region=memfd.number, offset=offset, length=size)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._memfds
+
     async def hand_over(self, call: Call) -> bool:
-        """Gets the memory ready for the server. False if there is none, or it is not taken."""
+        """Gets the memory ready for the server. False if the server does not take it."""
         for offer in [self._regions.offer(memfd) for memfd in self._memfds]:
             if not offer.accepted:
                 await call.wait(offer.outcome, offer.made_at + _ADD_SECONDS - time.monotonic())
@@ -134,8 +163,8 @@ class Loan:
                     return False
         for to, rows in self._copies:
             await call.runtime.compute(rows.nbytes, np.copyto, to, rows)
-        self._is_lent = bool(self._memfds)
-        return self._is_lent
+        self._is_lent = True
+        return True
 
     @property
     def was_taken_back(self) -> bool:
@@ -150,17 +179,21 @@ async def ask_with_loan(
     ask: Callable[[Parts], Awaitable[Sequence[Reply]]],
     accept: Callable[[pb.RunResponse, memoryview | None], None],
     *,
-    in_place: bool = False,
+    must_share: bool = False,
 ) -> bool:
     """Makes a request whose payloads are in shared memory. False if they must be sent instead.
 
-    For a job that was cut `in_place` they cannot be, so this raises NotInPlace.
+    With `must_share` they cannot be, so this raises CannotShare.
     """
-    for _ in range(2 if regions.may_exist else 0):
-        connection = regions.connection
+    most_to_copy = _POOLED_PIECES * call.pool.piece_bytes if must_share else math.inf
+    tries = 2 if regions.may_exist else 0
+    while tries:
+        tries, connection = tries - 1, regions.connection
         try:
-            with Loan(regions, call.pool.piece_bytes if in_place else math.inf) as loan:
+            with Loan(regions, most_to_copy) as loan:
                 request = build(loan)
+                if loan.is_empty:
+                    return False
                 if not await loan.hand_over(call):
                     break
                 replies = await ask(request)
@@ -170,14 +203,19 @@ async def ask_with_loan(
                     data = data if loan.result is None else loan.result
                     await call.runtime.compute(len(data or b""), accept, response, data)
                 return True
+        except _PoolIsFull:
+            if not regions.is_lending:
+                break
+            tries += 1
+            await call.sleep(_POOL_POLL, "the client's pool of shared memory is in use")
         except FailedPreconditionError as error:
             if not error._is_last_reply:
                 raise
             regions.start_over(connection)
         except ResourceExhaustedError as error:
-            if error.retryable or not in_place:
+            if error.retryable or not must_share:
                 raise
             break  # This server's limits call for smaller ranges.
-    if in_place:
-        raise NotInPlace
+    if must_share:
+        raise CannotShare
     return False

@@ -62,6 +62,12 @@ class Regions:
         """False for a while after the server turned out to have no socket for regions."""
         return time.monotonic() >= self._absent_until
 
+    @property
+    def is_lending(self) -> bool:
+        """Whether any of the pool is in use, and so will come back."""
+        with self._mutex:
+            return self._pool_bytes > sum(map(len, self._spare))
+
     def offer(self, memfd: Memfd) -> Offer:
         """Begins to add a region to the server, unless that is done or was tried just now."""
         if (offer := self._offers.get(memfd.number)) and offer.accepted:
