@@ -1,6 +1,7 @@
 """A client's channels, and the state that its calls share."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import numbers
@@ -131,6 +132,9 @@ class Pool:
 
     def forked(self) -> None:
         self._is_inherited = self._is_used
+        # Freeing its last channel, even at exit, makes an old grpcio wait for a parent's thread.
+        for channel in self._channels:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
 
     def on_first_use(self, callback: Callable[[], None]) -> None:
         """Threads and timers start then, so that an unused client can be inherited by a fork."""

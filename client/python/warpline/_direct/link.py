@@ -29,7 +29,7 @@ class Link:
         family, where = address
         self._socket = socket.socket(family, socket.SOCK_STREAM)
         # The descriptor stays open while any thread could still wait on it.
-        weakref.finalize(self, self._socket.close).atexit = False
+        weakref.finalize(self, self._socket.close)
         watch_forks(self)
         self.descriptor = self._socket.fileno()
         self.unsent: collections.deque[bytes | memoryview] = collections.deque()

@@ -166,7 +166,7 @@ class Regions:
             return False
         try:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            weakref.finalize(self, self._socket.close).atexit = False
+            weakref.finalize(self, self._socket.close)
             self._socket.settimeout(_ANSWER_SECONDS)
             self._socket.connect(self._path)
         except OSError:
