@@ -8,10 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
 #include "kernels/gemm/mma/gemm.h"
-#include "kernels/gemm/order.h"
 #include "kernels/gemm/plan/cache.h"
 #include "kernels/gemm/plan/cublas.h"
 #include "kernels/gemm/plan/planner.h"
@@ -31,28 +29,23 @@ bool WellAligned(const GemmArgs& args) {
 
 class PlannedGemm final : public CudaGemm {
  public:
-  PlannedGemm(const MmaGemm& own, CudaEvent turns) : own_(own), order_(std::move(turns)) {}
+  PlannedGemm(const MmaGemm& own, bool without_66) : own_(own), without_66_(without_66) {}
 
   // Without cuBLASLt or memory for trials, our own kernel still serves every shape.
   void StartPlanning() {
     planning_ = [this]() -> absl::Status {
       WARPLINE_RETURN_IF_ERROR(CreateTrials());
       plans_.emplace(kMaxPlans, [this](const GemmArgs& shape) {
-        return ChoosePlan(shape, std::bind_front(&CublasGemm::Suggest, &*cublas_), *trials_);
+        return ChoosePlan(shape, std::bind_front(&PlannedGemm::Suggest, this), *trials_);
       });
       return absl::OkStatus();
     }();
   }
 
-  // A guest cannot make its host's kernels take turns, so with `has_fault` it leaves out the
-  // algorithm that needs them. The trials' memory is taken only once a shape needs it.
-  void StartPlanningAsGuest(int device, bool has_fault) {
+  // A guest takes the trials' memory only once a shape needs it.
+  void StartPlanningAsGuest(int device) {
     guest_ = true;
-    const auto suggest = [this, has_fault](const GemmArgs& shape) {
-      std::vector<cublasLtMatmulAlgo_t> algorithms = cublas_->Suggest(shape);
-      if (has_fault) std::erase_if(algorithms, NeedsTurns);
-      return algorithms;
-    };
+    const auto suggest = std::bind_front(&PlannedGemm::Suggest, this);
     auto make_plan = [this, device, suggest, planner = ExactPlanner()](
                          const GemmArgs& shape) mutable -> absl::StatusOr<GemmPlan> {
       if (trials_ == nullptr) {
@@ -102,6 +95,10 @@ class PlannedGemm final : public CudaGemm {
     return absl::OkStatus();
   }
 
+  std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& shape) const {
+    return cublas_->Suggest(shape, without_66_);
+  }
+
   bool HasPlan(const GemmArgs& args) const {
     return plans_.has_value() && args.m > 0 && WorthPlanning(args) &&
            (!guest_ || WellAligned(args));
@@ -113,14 +110,12 @@ class PlannedGemm final : public CudaGemm {
 
   absl::Status Launch(const GemmPlan& plan, const GemmArgs& args, void* workspace,
                       cudaStream_t stream) {
-    return order_.TakeTurn(stream, [&] {
-      return plan.has_value() ? cublas_->Run(args, *plan, workspace, stream)
-                              : own_.Run(args, workspace, stream);
-    });
+    return plan.has_value() ? cublas_->Run(args, *plan, workspace, stream)
+                            : own_.Run(args, workspace, stream);
   }
 
   const MmaGemm own_;
-  LaunchOrder order_;
+  const bool without_66_;
   bool guest_ = false;
   absl::Status planning_;
   std::optional<CublasGemm> cublas_;
@@ -138,14 +133,9 @@ absl::StatusOr<std::unique_ptr<CudaGemm>> CudaGemm::Create(const CudaGemmOptions
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
   WARPLINE_RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&compute_major, cudaDevAttrComputeCapabilityMajor, device));
-  const bool has_fault =
-      options.use_cublas && GemmsMustTakeTurns(compute_major, cublasLtGetVersion());
-  CudaEvent turns;
-  if (has_fault && !options.guest) {
-    WARPLINE_ASSIGN_OR_RETURN(turns, CreateEvent(cudaEventDisableTiming));
-  }
-  auto gemm = std::make_unique<PlannedGemm>(own, std::move(turns));
-  if (options.use_cublas && options.guest) gemm->StartPlanningAsGuest(device, has_fault);
+  auto gemm = std::make_unique<PlannedGemm>(
+      own, options.use_cublas && HasFaultyAlgorithm(compute_major, cublasLtGetVersion()));
+  if (options.use_cublas && options.guest) gemm->StartPlanningAsGuest(device);
   if (options.use_cublas && !options.guest) gemm->StartPlanning();
   return gemm;
 }

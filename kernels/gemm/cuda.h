@@ -26,6 +26,9 @@ enum class GemmEngine { kOwnKernel, kCublas };
 class CudaGemm {
  public:
   static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
+  // On Blackwell, the copy engine can fault on a tensor that has less than this behind it (notes of
+  // driver 595.71.05). So an allocation for operands, results or a workspace ends with this spare.
+  static constexpr size_t kSlackBytes = size_t{128} << 10;
 
   // For the current device. Allocates everything that Run will use.
   static absl::StatusOr<std::unique_ptr<CudaGemm>> Create(const CudaGemmOptions& options);

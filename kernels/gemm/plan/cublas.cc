@@ -1,7 +1,6 @@
 #include "kernels/gemm/plan/cublas.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
@@ -58,7 +57,7 @@ bool MaySumInOrder(const cublasLtMatmulAlgo_t& algorithm) {
 
 }  // namespace
 
-bool NeedsTurns(const cublasLtMatmulAlgo_t& algorithm) {
+bool IsAlgorithm66(const cublasLtMatmulAlgo_t& algorithm) {
   return Setting(algorithm, CUBLASLT_ALGO_CONFIG_ID) == 66;
 }
 
@@ -68,7 +67,8 @@ absl::StatusOr<CublasGemm> CublasGemm::Create() {
   return CublasGemm(handle);
 }
 
-std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args) const {
+std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool without_66) const {
+  constexpr size_t kWanted = 8;
   constexpr uint64_t kWorkspace = CudaGemm::kWorkspaceBytes;
   constexpr uint32_t kReductions = CUBLASLT_REDUCTION_SCHEME_NONE;
   cublasLtMatmulPreferenceOpaque_t preference{};
@@ -79,13 +79,15 @@ std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args) cons
                                        &kReductions, sizeof(kReductions));
 
   Description d(args);
-  std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
+  // Where algorithm 66 exists, its many forms head the list.
+  std::vector<cublasLtMatmulHeuristicResult_t> results(without_66 ? 256 : kWanted);
   int count = 0;
   cublasLtMatmulAlgoGetHeuristic(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &preference,
                                  results.size(), results.data(), &count);
   std::vector<cublasLtMatmulAlgo_t> algorithms;
-  for (int i = 0; i < count; ++i) {
-    if (results[i].state == CUBLAS_STATUS_SUCCESS && MaySumInOrder(results[i].algo)) {
+  for (int i = 0; i < count && algorithms.size() < kWanted; ++i) {
+    if (results[i].state == CUBLAS_STATUS_SUCCESS && MaySumInOrder(results[i].algo) &&
+        !(without_66 && IsAlgorithm66(results[i].algo))) {
       algorithms.push_back(results[i].algo);
     }
   }
@@ -102,13 +104,18 @@ bool CublasGemm::NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t
 
 absl::Status CublasGemm::Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
                              cudaStream_t stream) const {
-  constexpr float kAlpha = 1;
-  constexpr float kBeta = 0;
   GemmArgs padded = args;
   padded.m = std::max(args.m, plan.padded_rows);
-  Description d(padded);
+  return Multiply(padded, &plan.algorithm, workspace, stream);
+}
+
+absl::Status CublasGemm::Multiply(const GemmArgs& args, const cublasLtMatmulAlgo_t* algorithm,
+                                  void* workspace, cudaStream_t stream) const {
+  constexpr float kAlpha = 1;
+  constexpr float kBeta = 0;
+  Description d(args);
   return CublasStatus(cublasLtMatmul(handle_.get(), &d.product, &kAlpha, args.b, &d.b, args.a, &d.a,
-                                     &kBeta, args.c, &d.c, args.c, &d.c, &plan.algorithm, workspace,
+                                     &kBeta, args.c, &d.c, args.c, &d.c, algorithm, workspace,
                                      workspace == nullptr ? 0 : CudaGemm::kWorkspaceBytes, stream),
                       "cublasLtMatmul");
 }

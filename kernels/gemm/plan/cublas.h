@@ -3,6 +3,7 @@
 
 #include <cublasLt.h>
 
+#include <cstddef>
 #include <memory>
 #include <vector>
 
@@ -13,8 +14,15 @@
 
 namespace warpline::kernels {
 
-// Whether this is the algorithm that has the fault described at GemmsMustTakeTurns.
-bool NeedsTurns(const cublasLtMatmulAlgo_t& algorithm);
+// On compute capability 10.x and 11.x, algorithm 66 of cuBLAS 12.8 to 13.2 can return wrong results
+// while any other kernel uses tensor memory, even another process's (NVIDIA 5807900). The version
+// is cublasLtGetVersion's.
+constexpr bool HasFaultyAlgorithm(int compute_major, size_t cublas_version) {
+  return (compute_major == 10 || compute_major == 11) && cublas_version >= 120800 &&
+         cublas_version < 130300;
+}
+
+bool IsAlgorithm66(const cublasLtMatmulAlgo_t& algorithm);
 
 // cuBLASLt on one device. Thread-safe.
 class CublasGemm {
@@ -23,7 +31,7 @@ class CublasGemm {
   static absl::StatusOr<CublasGemm> Create();
 
   // The algorithms that cuBLASLt suggests for the shape, less those known not to sum K in order.
-  std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& args) const;
+  std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& args, bool without_66 = false) const;
 
   bool NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm) const;
 
@@ -31,8 +39,16 @@ class CublasGemm {
   absl::Status Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,
                    cudaStream_t stream) const;
 
+  // With the algorithm that cuBLASLt picks by itself, whatever its bits. For comparing speeds.
+  absl::Status RunDefault(const GemmArgs& args, void* workspace, cudaStream_t stream) const {
+    return Multiply(args, nullptr, workspace, stream);
+  }
+
  private:
   explicit CublasGemm(cublasLtHandle_t handle) : handle_(handle) {}
+
+  absl::Status Multiply(const GemmArgs& args, const cublasLtMatmulAlgo_t* algorithm,
+                        void* workspace, cudaStream_t stream) const;
 
   std::unique_ptr<cublasLtContext, CudaDeleter<cublasLtDestroy>> handle_;
 };

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t kMaxOperandBytes = int64_t{4} << 30;
 constexpr int64_t kResultBytes = int64_t{192} << 20;
+constexpr int64_t kSlack = CudaGemm::kSlackBytes;
 constexpr int64_t kShortWork = int64_t{1} << 33;  // Multiplications.
 constexpr int kPauseMicroseconds = 80;
 
@@ -28,12 +29,12 @@ class DeviceTrials final : public Trials {
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device_));
     WARPLINE_RETURN_IF_CUDA_ERROR(
         cudaDeviceGetAttribute(&cache_bytes, cudaDevAttrL2CacheSize, device_));
-    WARPLINE_ASSIGN_OR_RETURN(result_, AllocateDevice(kResultBytes));
-    WARPLINE_ASSIGN_OR_RETURN(workspace_, AllocateDevice(CudaGemm::kWorkspaceBytes));
+    WARPLINE_ASSIGN_OR_RETURN(result_, AllocateDevice(kResultBytes + kSlack));
+    WARPLINE_ASSIGN_OR_RETURN(workspace_, AllocateDevice(CudaGemm::kWorkspaceBytes + kSlack));
     WARPLINE_ASSIGN_OR_RETURN(digest_, AllocateDevice(sizeof(uint64_t)));
     WARPLINE_ASSIGN_OR_RETURN(host_digest_, AllocatePinned(sizeof(uint64_t)));
-    WARPLINE_ASSIGN_OR_RETURN(
-        operands_, LoopedMemory::Create(int64_t{3} * cache_bytes, kMaxOperandBytes * 5 / 4));
+    WARPLINE_ASSIGN_OR_RETURN(operands_, LoopedMemory::Create(int64_t{3} * cache_bytes,
+                                                              kMaxOperandBytes * 5 / 4 + kSlack));
     WARPLINE_ASSIGN_OR_RETURN(start_, CreateEvent());
     WARPLINE_ASSIGN_OR_RETURN(stop_, CreateEvent(cudaEventBlockingSync));
     WARPLINE_ASSIGN_OR_RETURN(stream_, CreateStream());

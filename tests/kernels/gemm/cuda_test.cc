@@ -1,4 +1,4 @@
-// What only a GPU can show: cuBLASLt beside our kernel, trials, and the order of launches.
+// What only a GPU can show: tilings, cuBLASLt beside our kernel, and trials.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "kernels/gemm/mma/gemm.h"
-#include "kernels/gemm/order.h"
 #include "kernels/gemm/plan/cublas.h"
 #include "kernels/gemm/plan/trial_kernels.h"
 #include "kernels/gemm/plan/trials.h"
@@ -248,25 +247,13 @@ TEST_F(CudaGemmTest, SomeCublasAlgorithmMatchesOurKernelWithAndWithoutPadding) {
   }
 }
 
-// The first stream's turn pauses and then sets a flag; the second's reads it.
-TEST_F(CudaGemmTest, ATurnWaitsForTheTurnOfAnotherStream) {
-  const TestLane first;
-  const TestLane second;
-  kernels::LaunchOrder order(kernels::CreateEvent(cudaEventDisableTiming).value());
-  const kernels::PinnedMemory seen = kernels::AllocatePinned(1).value();
-  const DeviceMemory flag = first.Upload("", 1);
-  const auto set = [&] {
-    WARPLINE_RETURN_IF_CUDA_ERROR(kernels::LaunchPause(50000, first.stream()));
-    return kernels::CudaStatus(cudaMemsetAsync(flag.get(), 1, 1, first.stream()), "set");
-  };
-  const auto read = [&] {
-    return kernels::CudaStatus(
-        cudaMemcpyAsync(seen.get(), flag.get(), 1, cudaMemcpyDefault, second.stream()), "read");
-  };
-  ASSERT_EQ(order.TakeTurn(first.stream(), set), absl::OkStatus());
-  ASSERT_EQ(order.TakeTurn(second.stream(), read), absl::OkStatus());
-  ASSERT_EQ(cudaStreamSynchronize(second.stream()), cudaSuccess);
-  EXPECT_EQ(*seen, std::byte{1});
+// Hopper has algorithm 66 too, without the fault.
+TEST_F(CudaGemmTest, OtherAlgorithmsTakeThePlaceOfTheFaultyOne) {
+  const kernels::CublasGemm cublas = kernels::CublasGemm::Create().value();
+  const GemmArgs shape{.m = 1024, .n = 4096, .k = 4096, .c_stride = 4096};
+  const auto algorithms = cublas.Suggest(shape, /*without_66=*/true);
+  EXPECT_FALSE(algorithms.empty());
+  EXPECT_TRUE(std::ranges::none_of(algorithms, kernels::IsAlgorithm66));
 }
 
 }  // namespace

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "kernels/gemm/mma/tiling.h"
-#include "kernels/gemm/order.h"
 #include "kernels/gemm/plan/cache.h"
+#include "kernels/gemm/plan/cublas.h"
 #include "kernels/gemm/plan/planner.h"
 
 namespace warpline::kernels {
@@ -19,14 +19,14 @@ GemmArgs Shape(int64_t m, int64_t n = 4096) { return {.m = m, .n = n, .k = 4096,
 GemmPlan Numbered(uint64_t number) { return CublasPlan{{{number}}}; }
 int Number(const GemmPlan& plan) { return plan.has_value() ? plan->algorithm.data[0] : kOurs; }
 
-TEST(GemmsMustTakeTurnsTest, OnlyOnTensorMemoryGpusWithAnAffectedCublas) {
+TEST(HasFaultyAlgorithmTest, OnlyOnTensorMemoryGpusWithAnAffectedCublas) {
   for (const size_t affected : {120800, 120901, 130000, 130100, 130201}) {
-    EXPECT_TRUE(GemmsMustTakeTurns(10, affected));
-    EXPECT_TRUE(GemmsMustTakeTurns(11, affected));
-    EXPECT_FALSE(GemmsMustTakeTurns(9, affected));
-    EXPECT_FALSE(GemmsMustTakeTurns(12, affected));
+    EXPECT_TRUE(HasFaultyAlgorithm(10, affected));
+    EXPECT_TRUE(HasFaultyAlgorithm(11, affected));
+    EXPECT_FALSE(HasFaultyAlgorithm(9, affected));
+    EXPECT_FALSE(HasFaultyAlgorithm(12, affected));
   }
-  for (const size_t sound : {120604, 130300, 140000}) EXPECT_FALSE(GemmsMustTakeTurns(10, sound));
+  for (const size_t sound : {120604, 130300, 140000}) EXPECT_FALSE(HasFaultyAlgorithm(10, sound));
 }
 
 void ExpectTilingFits(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant) {
