@@ -60,5 +60,10 @@ warpline_library(server SOURCES flags.cc server.cc
 # It runs once, and CLI11 takes three times as long to compile optimised.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 
+if(WARPLINE_CUDA)
+  warpline_library(gpu_report SOURCES gpu_report.cc
+    PUBLIC warpline_cuda_backend PRIVATE warpline_backend warpline_ops warpline_timing)
+endif()
+
 warpline_program(warpline-server SOURCES main.cc
-  LINK warpline_server $<TARGET_NAME_IF_EXISTS:warpline_cuda_backend>)
+  LINK warpline_server $<TARGET_NAME_IF_EXISTS:warpline_gpu_report>)

@@ -32,6 +32,7 @@ struct Config {
   bool no_merge = false;
   bool no_cublas = false;
   bool no_screen = false;
+  bool gpu_report = false;
   std::map<std::string, std::string> preload;  // Name to PATH[:TENSOR].
 
   Limits limits;

@@ -59,13 +59,25 @@ CLI::Option* AddIntegers(CLI::App& app, const char* flag, Integers& value, int l
       ->check(CLI::Range(least, most).description(""));
 }
 
+// A size whose default is 0 also takes the word "auto", which stands for that.
 void AddSize(CLI::App& app, const char* flag, int64_t& bytes, int64_t most, const char* help) {
+  const auto to_bytes = [takes_auto = bytes == 0, most](std::string& text) {
+    std::string error;
+    if (takes_auto && text == "auto") {
+      text = "0";
+      return error;
+    }
+    for (const CLI::Validator& step :
+         std::initializer_list<CLI::Validator>{Decimal(), CLI::AsSizeValue(/*kb_is_1000=*/true),
+                                               CLI::Range(int64_t{1} << 17, most)}) {
+      if (error.empty()) error = step(text);
+    }
+    return error;
+  };
   app.add_option(flag, bytes, help)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->transform(Decimal())
-      ->check(CLI::Range(int64_t{1} << 17, most).description(""))
+      ->transform(CLI::Validator(to_bytes, ""))
       ->type_name("SIZE")
-      ->default_str(absl::StrCat(bytes >> 20, "MiB"));
+      ->default_str(bytes == 0 ? "auto" : absl::StrCat(bytes >> 20, "MiB"));
 }
 
 void AddCount(CLI::App& app, const char* flag, int64_t& count, int least, const char* help) {
@@ -129,6 +141,8 @@ void AddComputeFlags(CLI::App& app, Config& config) {
   app.add_flag("--no-merge", config.no_merge, "Give every request launches of its own");
   app.add_flag("--no-cublas", config.no_cublas, "Run every GEMM on Warpline's own kernel");
   app.add_flag("--no-screen", config.no_screen, "Read all of a head for every launch");
+  app.add_flag("--gpu-report", config.gpu_report,
+               "Check and time the first of --devices, print Markdown, and exit");
 }
 
 void AddLimitFlags(CLI::App& app, Config& config) {
@@ -139,7 +153,8 @@ void AddLimitFlags(CLI::App& app, Config& config) {
   AddSize(app, "--max-admitted-bytes", limits.max_admitted_bytes, kTebibyte,
           "Input and output of all requests in progress; one gets at most half");
   AddSize(app, "--max-weights-bytes", limits.max_weights_bytes, kTebibyte,
-          "The store, reserved on each device at start; one upload gets at most half");
+          "The store, reserved on each device at start; one upload gets at most half. auto is 8 "
+          "GiB, or 3/4 of the GPU's free memory if that is less");
   AddSize(app, "--max-shared-bytes", limits.max_shared_bytes, kTebibyte,
           "Shared memory of callers on a Unix socket; one gets at most half");
   AddCount(app, "--max-connections", limits.max_connections, 1, "Connections with calls open");

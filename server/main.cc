@@ -5,6 +5,7 @@
 
 #ifdef WARPLINE_CUDA
 #include "server/backend/cuda_backend.h"
+#include "server/gpu_report.h"
 #endif
 
 namespace warpline::server {
@@ -32,9 +33,17 @@ absl::StatusOr<Hardware> Open(const Config& config, const Log& log) {
 #endif
 }
 
+absl::Status Report([[maybe_unused]] const Config& config) {
+#ifdef WARPLINE_CUDA
+  return PrintGpuReport(config.devices.front(), !config.no_cublas);
+#else
+  return absl::FailedPreconditionError("this server was built without CUDA");
+#endif
+}
+
 }  // namespace
 }  // namespace warpline::server
 
 int main(int argc, char** argv) {
-  return warpline::server::Serve(argc, argv, warpline::server::Open);
+  return warpline::server::Serve(argc, argv, warpline::server::Open, warpline::server::Report);
 }

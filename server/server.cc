@@ -64,8 +64,10 @@ absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
   Streams streams(hardware.backend->devices().size());
   for (int device = 0; device < std::ssize(streams); ++device) {
     for (int lane = 0; lane < lanes; ++lane) {
-      WARPLINE_ASSIGN_OR_RETURN(streams[device].emplace_back(),
-                                hardware.backend->CreateStream(device));
+      auto stream = hardware.backend->CreateStream(device);
+      WARPLINE_RETURN_IF_ERROR(Annotate(
+          absl::StrCat("cannot open lane ", lane + 1, " of --lanes ", lanes), stream.status()));
+      streams[device].push_back(*std::move(stream));
     }
     if (hardware.reference == nullptr) continue;
     WARPLINE_ASSIGN_OR_RETURN(const auto reference, hardware.reference->CreateStream(0));
@@ -77,6 +79,18 @@ absl::StatusOr<Streams> OpenStreams(const Hardware& hardware, int lanes) {
     }
   }
   return streams;
+}
+
+// The size of the store, given the flag and what the lanes have left of a device. "auto" leaves a
+// quarter of that, since cuBLASLt loads code as it goes, and a desktop's screen needs memory too.
+absl::StatusOr<int64_t> StoreBytes(int64_t flag, int64_t free) {
+  constexpr int64_t kStep = int64_t{64} << 20;
+  const int64_t bytes = flag != 0 ? flag : std::min(int64_t{8} << 30, free / 4 * 3 / kStep * kStep);
+  if (bytes > 0 && bytes <= free) return bytes;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the GPU has ", free >> 20, " MiB free after the lanes, which is too little for ",
+      flag != 0 ? absl::StrCat("--max-weights-bytes (", flag >> 20, " MiB); lower that or --lanes")
+                : "a store; lower --lanes"));
 }
 
 absl::StatusOr<std::unique_ptr<WeightStore>> OpenStore(Backend& backend, int64_t capacity) {
@@ -93,10 +107,10 @@ absl::StatusOr<std::unique_ptr<WeightStore>> OpenStore(Backend& backend, int64_t
 // Members are in the order in which they depend on each other.
 class Server {
  public:
-  Server(const Config& config, const Log& log)
-      : config_(config),
+  Server(Config config, const Log& log)
+      : config_(std::move(config)),
         log_(log),
-        admitted_(config.limits.max_admitted_bytes, "--max-admitted-bytes", "bytes") {}
+        admitted_(config_.limits.max_admitted_bytes, "--max-admitted-bytes", "bytes") {}
 
   absl::Status Start(const OpenHardware& open_hardware) {
     WARPLINE_ASSIGN_OR_RETURN(const Address address, CheckListenFlags(config_));
@@ -175,11 +189,25 @@ class Server {
     return absl::OkStatus();
   }
 
+  absl::Status ReserveStore() {
+    int64_t& bytes = config_.limits.max_weights_bytes;
+    const int64_t lanes_bytes = backend_->memory().device_bytes / std::ssize(backend_->devices());
+    WARPLINE_ASSIGN_OR_RETURN(const int64_t free, backend_->FreeBytes());
+    WARPLINE_ASSIGN_OR_RETURN(bytes, StoreBytes(bytes, free));
+    WARPLINE_ASSIGN_OR_RETURN(store_, OpenStore(*backend_, bytes));
+    std::vector<Log::Field> sizes = {{"store_mib", bytes >> 20},
+                                     {"lanes_mib", lanes_bytes >> 20},
+                                     {"left_mib", (free - bytes) >> 20}};
+    if (free == INT64_MAX) sizes.pop_back();  // The CPU has no fixed amount.
+    log_.Write(Log::Level::kInfo, "memory of each device", sizes);
+    return absl::OkStatus();
+  }
+
   absl::Status StartEngine(Hardware hardware) {
     absl::StatusOr<Streams> streams = OpenStreams(hardware, config_.lanes);
     backend_ = std::move(hardware.backend);
     WARPLINE_RETURN_IF_ERROR(streams.status());
-    WARPLINE_ASSIGN_OR_RETURN(store_, OpenStore(*backend_, config_.limits.max_weights_bytes));
+    WARPLINE_RETURN_IF_ERROR(ReserveStore());
     catalog_ = std::make_unique<Catalog>(*store_);
     metrics_ = std::make_unique<Metrics>(streams->size(), OperationLabels());
     const bool cpu = backend_->name() == "cpu";
@@ -267,7 +295,7 @@ class Server {
     };
   }
 
-  const Config& config_;
+  Config config_;  // Starting fills in what was left to "auto".
   const Log& log_;
   std::atomic<bool> failed_ = false;
   Budget admitted_;
@@ -286,11 +314,18 @@ class Server {
 
 }  // namespace
 
-int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware) {
+int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware,
+          const ReportOnGpu& report_on_gpu) {
   const std::variant<Config, int> flags = ParseFlags(argc, argv);
   if (const int* code = std::get_if<int>(&flags)) return *code;
   const auto& config = std::get<Config>(flags);
   const Log log(config.log_level, config.log_format);
+  if (config.gpu_report && report_on_gpu) {
+    const absl::Status status = report_on_gpu(config);
+    if (status.ok()) return 0;
+    log.Write(Log::Level::kError, "report failed", {{"error", std::string(status.message())}});
+    return 1;
+  }
 
   // Debian's Abseil checks the order of every lock that gRPC takes, unless told not to.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

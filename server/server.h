@@ -17,10 +17,13 @@ struct Hardware {
 };
 
 using OpenHardware = std::function<absl::StatusOr<Hardware>(const Config&, const Log&)>;
+// Runs in place of the server for --gpu-report.
+using ReportOnGpu = std::function<absl::Status(const Config&)>;
 
 // The whole life of a server process: parses the flags, serves until SIGTERM, SIGINT or the loss of
 // a device, and returns the exit code. Call it before any thread is started.
-int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware);
+int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware,
+          const ReportOnGpu& report_on_gpu = nullptr);
 
 }  // namespace warpline::server
 

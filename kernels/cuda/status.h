@@ -8,7 +8,8 @@
 
 namespace warpline::kernels {
 
-// RESOURCE_EXHAUSTED when memory ran out, which the context survives; INTERNAL for other errors.
+// RESOURCE_EXHAUSTED when memory ran out, which the context survives; FAILED_PRECONDITION when the
+// build has no code for the GPU; INTERNAL for other errors.
 absl::Status CudaStatus(cudaError_t error, const char* call);
 
 }  // namespace warpline::kernels

@@ -92,6 +92,8 @@ class Backend {
   virtual std::string name() const = 0;
   virtual const std::vector<DeviceInfo>& devices() const = 0;
   virtual MemoryUse memory() const = 0;
+  // The most that Allocate could now give on every device.
+  virtual absl::StatusOr<int64_t> FreeBytes() const = 0;
 
   // Whether a screen should be quicker than the GEMM for a launch of these rows.
   virtual bool ScreenPays(const kernels::ScreenedHead& head,

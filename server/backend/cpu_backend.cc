@@ -65,6 +65,8 @@ class CpuBackend : public Backend {
 
   std::string name() const override { return "cpu"; }
   const std::vector<DeviceInfo>& devices() const override { return devices_; }
+  // Pages are taken only as they are used.
+  absl::StatusOr<int64_t> FreeBytes() const override { return INT64_MAX; }
   MemoryUse memory() const override { return memory_; }
 
   bool ScreenPays(const kernels::ScreenedHead& head,

@@ -18,10 +18,26 @@ namespace warpline::server {
 namespace {
 
 constexpr int64_t kPinnedBytes = Buffers::kInputBytes + Buffers::kOutputBytes;
+constexpr int64_t kSlackBytes = kernels::CudaGemm::kSlackBytes;
 constexpr int64_t kDeviceBytes =
     kPinnedBytes + Buffers::kScratchBytes + kernels::CudaGemm::kWorkspaceBytes;
 static_assert(kernels::CudaSampler::kWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
 static_assert(kernels::CudaScreen::kMaxWorkspaceBytes <= kernels::CudaGemm::kWorkspaceBytes);
+
+absl::Status NoUsableGpu(absl::string_view cause) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("no usable GPU: ", cause, "; --backend cpu runs without one"));
+}
+
+// Why the runtime finds no devices.
+std::string Explain(cudaError_t error) {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (error != cudaErrorInsufficientDriver) return cudaGetErrorString(error);
+  if (version == 0) return "NVIDIA's driver was not found (Warpline needs 580 or newer)";
+  return absl::StrCat("NVIDIA's driver is too old: it is for CUDA ", version / 1000, ".",
+                      version % 1000 / 10, ", and Warpline needs CUDA 13 (driver 580 or newer)");
+}
 
 class CudaStream : public Stream {
  public:
@@ -33,7 +49,7 @@ class CudaStream : public Stream {
     WARPLINE_ASSIGN_OR_RETURN(kernels_start_, kernels::CreateEvent());
     WARPLINE_ASSIGN_OR_RETURN(kernels_end_, kernels::CreateEvent());
     WARPLINE_ASSIGN_OR_RETURN(pinned_, kernels::AllocatePinned(kPinnedBytes));
-    WARPLINE_ASSIGN_OR_RETURN(device_, kernels::AllocateDevice(kDeviceBytes));
+    WARPLINE_ASSIGN_OR_RETURN(device_, kernels::AllocateDevice(kDeviceBytes + kSlackBytes));
     WARPLINE_ASSIGN_OR_RETURN(sampler_, kernels::CudaSampler::Create());
     WARPLINE_ASSIGN_OR_RETURN(screen_, kernels::CudaScreen::Create());
     WARPLINE_RETURN_IF_ERROR(kernels::LoadLogitsKernels());
@@ -128,12 +144,14 @@ class CudaBackend : public Backend {
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&properties, ordinal));
     const DeviceInfo info{properties.name, absl::StrCat(properties.major, ".", properties.minor),
                           static_cast<int64_t>(properties.totalGlobalMem)};
-    WARPLINE_RETURN_IF_ERROR(kernels::CheckSupported(properties));
+    if (const absl::Status status = kernels::CheckSupported(properties); !status.ok()) {
+      return NoUsableGpu(status.message());
+    }
     if (!devices_.empty() && devices_.front().name != info.name) {
       return absl::FailedPreconditionError(absl::StrCat("--devices mixes ", devices_.front().name,
                                                         " and ", info.name, "; use one model"));
     }
-    // One for each GPU, however often it is listed: it may have to order all of that GPU's GEMMs.
+    // One for each GPU, however often it is listed, since planning takes time and memory.
     if (!gemms_.contains(ordinal)) {
       WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal));
       WARPLINE_ASSIGN_OR_RETURN(gemms_[ordinal],
@@ -152,6 +170,18 @@ class CudaBackend : public Backend {
   const std::vector<DeviceInfo>& devices() const override { return devices_; }
   MemoryUse memory() const override { return memory_; }
 
+  absl::StatusOr<int64_t> FreeBytes() const override {
+    int64_t least = INT64_MAX;
+    for (const int ordinal : ordinals_) {
+      size_t free = 0;
+      size_t total = 0;
+      WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal));
+      WARPLINE_RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free, &total));
+      least = std::min<int64_t>(least, free / std::ranges::count(ordinals_, ordinal));
+    }
+    return least;
+  }
+
   bool ScreenPays(const kernels::ScreenedHead& head,
                   std::span<const kernels::RowParams> rows) const override {
     return kernels::CudaScreen::Pays(head, rows);
@@ -167,7 +197,8 @@ class CudaBackend : public Backend {
 
   absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int device, int64_t bytes) override {
     WARPLINE_RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinals_[device]));
-    WARPLINE_ASSIGN_OR_RETURN(kernels::DeviceMemory memory, kernels::AllocateDevice(bytes));
+    WARPLINE_ASSIGN_OR_RETURN(kernels::DeviceMemory memory,
+                              kernels::AllocateDevice(bytes + kSlackBytes));
     memory_.device_bytes += bytes;
     return std::shared_ptr<std::byte>(std::move(memory));
   }
@@ -193,9 +224,7 @@ class CudaBackend : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const CudaOptions& options) {
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("no usable GPU: ", cudaGetErrorString(error),
-                     " (CUDA 13 needs driver 580 or newer; --backend cpu runs without a GPU)"));
+    return NoUsableGpu(Explain(error));
   }
   auto backend = std::make_unique<CudaBackend>();
   for (const int ordinal : options.devices) {

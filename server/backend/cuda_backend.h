@@ -16,7 +16,7 @@ struct CudaOptions {
   std::function<void(const absl::Status&)> on_no_cublas = [](const absl::Status&) {};
 };
 
-// Fails unless the devices are all of one model, Hopper or Blackwell: bits are promised per model.
+// Fails unless the devices are supported and all of one model: bits are promised per model.
 absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const CudaOptions& options);
 
 }  // namespace warpline::server

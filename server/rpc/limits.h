@@ -12,7 +12,7 @@ namespace warpline::server {
 struct Limits {
   int64_t max_message_bytes = int64_t{256} << 20;
   int64_t max_admitted_bytes = int64_t{2} << 30;
-  int64_t max_weights_bytes = int64_t{8} << 30;
+  int64_t max_weights_bytes = 0;  // 0 is "auto", until the server has seen its devices.
   int64_t max_shared_bytes = int64_t{4} << 30;
   int64_t max_connections = 1024;
   int64_t max_streams = 2048;

@@ -5,6 +5,7 @@
 //   oom, error      fail the next launch in a way that the device survives
 //   lose            fail the next launch as a lost device does
 //   wild            give the next GEMM an address that is not mapped
+// WARPLINE_FREE_MIB is the memory that the devices claim to have left for the store.
 // WARPLINE_FAULT turns the self-check on; gemm, sample or screen also makes that kernel give wrong
 // values.
 
@@ -100,6 +101,11 @@ class FaultyBackend : public Backend {
   std::string name() const override { return real_->name(); }
   const std::vector<DeviceInfo>& devices() const override { return real_->devices(); }
   MemoryUse memory() const override { return real_->memory(); }
+
+  absl::StatusOr<int64_t> FreeBytes() const override {
+    const char* mebibytes = std::getenv("WARPLINE_FREE_MIB");
+    return mebibytes == nullptr ? real_->FreeBytes() : std::atoll(mebibytes) << 20;
+  }
 
   bool ScreenPays(const kernels::ScreenedHead& head,
                   std::span<const kernels::RowParams> rows) const override {

@@ -1,27 +1,30 @@
 // Times the planned GEMM against cublasGemmEx, against the fastest plan that cuBLASLt offers, and
-// against reading B once. Prints Markdown. What fails is left out, and the exit code is 1.
+// against reading B once. Then times our own kernel alone; `gemm_bench own` does only that. Prints
+// Markdown. What fails is left out, and the exit code is 1.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/owners.h"
 #include "kernels/cuda/status.h"
-#include "kernels/gemm/arithmetic.h"
 #include "kernels/gemm/cuda.h"
+#include "kernels/timing/timer.h"
 #include "tests/bench/gemm/cublas_baselines.h"
-#include "tests/bench/gemm/timer.h"
-#include "tests/bench/read_once.h"
 
 namespace warpline::bench {
 namespace {
 
+using kernels::Contender;
 using kernels::GemmArgs;
+using kernels::Method;
+using kernels::Timer;
 
 struct Workload {
   int64_t n;
@@ -101,12 +104,7 @@ class Bench {
           "cuBLASLt "
           "| Speed-up | Read B | Over that |\n|---|---|---|---|---|---|---|---|---|---|---|");
       for (const int64_t m : work.rows) {
-        const GemmArgs shape{.result = work.result,
-                             .m = m,
-                             .n = work.n,
-                             .k = work.k,
-                             .c_stride = kernels::RoundUp(work.n, 64),
-                             .row_capacity = kernels::RoundUp(m, 128)};
+        const GemmArgs shape = kernels::TimedShape(m, work.n, work.k, work.result);
         Note(ReportShape(shape), shape);
         std::fflush(stdout);
       }
@@ -179,10 +177,7 @@ class Bench {
     cudaStream_t stream = timer_.stream();
     return {[this, stream](const GemmArgs& args) { return gemm_.Run(args, workspace_, stream); },
             [this](const GemmArgs& args) { return cublas_.RunDefault(args); },
-            [stream](const GemmArgs& args) {
-              return kernels::CudaStatus(
-                  ReadOnce(args.b, args.n * args.k * 2, /*loads=*/8, args.c, stream), "ReadOnce");
-            }};
+            kernels::ReadingB(stream)};
   }
 
   absl::Status ReportShape(const GemmArgs& shape) {
@@ -222,7 +217,31 @@ class Bench {
   bool failed_ = false;
 };
 
-absl::Status Run() {
+absl::Status ReportOwnKernel(Timer& timer, const CublasBaselines& cublas, void* workspace) {
+  WARPLINE_ASSIGN_OR_RETURN(const auto gemm, kernels::CudaGemm::Create({.use_cublas = false}));
+  const std::vector<Contender> sides = {
+      [&](const GemmArgs& args) { return gemm->Run(args, workspace, timer.stream()); },
+      [&](const GemmArgs& args) { return cublas.RunDefault(args); }};
+  std::puts("\n| N x K | M | Own kernel, µs | cublasGemmEx | Speed-up |\n|---|---|---|---|---|");
+  for (const Workload& work :
+       {Workload{4096, 4096, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053, 8192}},
+        {5120, 2048, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053, 8192}},
+        {8192, 28672, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053, 8192}},
+        {128256, 4096, DType::kF32, {1, 16, 64, 256}},
+        {4096, 53248, DType::kF16, {1, 1024}}}) {
+    for (const int64_t m : work.rows) {
+      const GemmArgs shape = kernels::TimedShape(m, work.n, work.k, work.result);
+      for (const Contender& side : sides) WARPLINE_RETURN_IF_ERROR(timer.Try(side, shape));
+      WARPLINE_ASSIGN_OR_RETURN(const std::vector<double> times,
+                                timer.Time(sides, shape, Method::kReplayed, /*rounds=*/8));
+      absl::PrintF("| %d x %d | %d | %.1f | %.1f | %.3f |\n", work.n, work.k, m, times[0], times[1],
+                   times[1] / times[0]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Run(bool own_kernel_only) {
   cudaDeviceProp device{};
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&device, 0));
   absl::PrintF("%s, cuBLASLt %d\n", device.name, cublasLtGetVersion());
@@ -230,20 +249,22 @@ absl::Status Run() {
   WARPLINE_ASSIGN_OR_RETURN(const CublasBaselines cublas, CublasBaselines::Create(timer.stream()));
   WARPLINE_ASSIGN_OR_RETURN(const kernels::DeviceMemory workspace,
                             kernels::AllocateDevice(kernels::CudaGemm::kWorkspaceBytes));
+  if (own_kernel_only) return ReportOwnKernel(timer, cublas, workspace.get());
   WARPLINE_ASSIGN_OR_RETURN(const std::unique_ptr<kernels::CudaGemm> gemm,
                             kernels::CudaGemm::Create({}));
   Bench bench(timer, cublas, *gemm, workspace.get());
   bench.Report("FlashInfer-Bench's shapes", CoreJobs());
   bench.Report("language-model heads", {{128256, 4096, DType::kF32, {1, 8, 16, 32, 64, 128, 256}},
                                         {50257, 768, DType::kF32, {1, 16, 64, 256}}});
+  WARPLINE_RETURN_IF_ERROR(ReportOwnKernel(timer, cublas, workspace.get()));
   return bench.failed() ? absl::InternalError("some measurements are missing") : absl::OkStatus();
 }
 
 }  // namespace
 }  // namespace warpline::bench
 
-int main() {
-  const absl::Status status = warpline::bench::Run();
+int main(int argc, char** argv) {
+  const absl::Status status = warpline::bench::Run(argc > 1 && std::string_view(argv[1]) == "own");
   if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.ToString());
   return status.ok() ? 0 : 1;
 }

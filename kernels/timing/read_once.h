@@ -1,6 +1,6 @@
 // The floor for a kernel that memory bounds: one that reads its input and does nothing with it.
-#ifndef WARPLINE_TESTS_BENCH_READ_ONCE_H_
-#define WARPLINE_TESTS_BENCH_READ_ONCE_H_
+#ifndef WARPLINE_KERNELS_TIMING_READ_ONCE_H_
+#define WARPLINE_KERNELS_TIMING_READ_ONCE_H_
 
 #include <cuda_runtime_api.h>
 
@@ -11,4 +11,4 @@
 extern "C" cudaError_t ReadOnce(const void* input, int64_t bytes, int loads, void* sink,
                                 cudaStream_t stream);
 
-#endif  // WARPLINE_TESTS_BENCH_READ_ONCE_H_
+#endif  // WARPLINE_KERNELS_TIMING_READ_ONCE_H_

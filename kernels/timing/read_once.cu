@@ -1,4 +1,4 @@
-#include "tests/bench/read_once.h"
+#include "kernels/timing/read_once.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "tests/bench/gemm/timer.h"
+#include "kernels/timing/timer.h"
 
 #include <algorithm>
 #include <numeric>
@@ -6,13 +6,13 @@
 
 #include "kernels/cuda/status.h"
 #include "kernels/gemm/arithmetic.h"
+#include "kernels/gemm/cuda.h"
 #include "kernels/gemm/plan/trial_kernels.h"
+#include "kernels/timing/read_once.h"
 #include "tensor/half.h"
 
-namespace warpline::bench {
+namespace warpline::kernels {
 namespace {
-
-using kernels::GemmArgs;
 
 constexpr int64_t kOperandBytes = int64_t{3} << 30;
 constexpr int64_t kResultBytes = int64_t{256} << 20;
@@ -27,13 +27,30 @@ double MeanOfMiddleHalf(std::vector<float> samples) {
 
 }  // namespace
 
+Contender ReadingB(cudaStream_t stream) {
+  return [stream](const GemmArgs& args) {
+    const int64_t bytes = args.n * args.k * 2;
+    return CudaStatus(ReadOnce(args.b, bytes, /*loads=*/bytes < 8 << 20 ? 2 : 8, args.c, stream),
+                      "ReadOnce");
+  };
+}
+
+GemmArgs TimedShape(int64_t m, int64_t n, int64_t k, DType result) {
+  return {.result = result,
+          .m = m,
+          .n = n,
+          .k = k,
+          .c_stride = RoundUp(n, 64),
+          .row_capacity = RoundUp(m, 128)};
+}
+
 absl::StatusOr<Timer> Timer::Create() {
   Timer timer;
-  WARPLINE_ASSIGN_OR_RETURN(timer.stream_, kernels::CreateStream());
-  WARPLINE_ASSIGN_OR_RETURN(timer.start_, kernels::CreateEvent());
-  WARPLINE_ASSIGN_OR_RETURN(timer.stop_, kernels::CreateEvent());
-  WARPLINE_ASSIGN_OR_RETURN(timer.operands_, kernels::AllocateDevice(kOperandBytes));
-  WARPLINE_ASSIGN_OR_RETURN(timer.result_, kernels::AllocateDevice(kResultBytes));
+  WARPLINE_ASSIGN_OR_RETURN(timer.stream_, CreateStream());
+  WARPLINE_ASSIGN_OR_RETURN(timer.start_, CreateEvent());
+  WARPLINE_ASSIGN_OR_RETURN(timer.stop_, CreateEvent());
+  WARPLINE_ASSIGN_OR_RETURN(timer.operands_, AllocateDevice(kOperandBytes + CudaGemm::kSlackBytes));
+  WARPLINE_ASSIGN_OR_RETURN(timer.result_, AllocateDevice(kResultBytes));
 
   std::normal_distribution<float> normal;
   std::vector<uint16_t> values(4 << 20);
@@ -52,7 +69,7 @@ absl::StatusOr<Timer> Timer::Create() {
 const void* Timer::NextOperand(int64_t rows, const GemmArgs& shape) {
   const int64_t bytes = rows * shape.k * 2;
   if (cursor_ + bytes > kOperandBytes) cursor_ = 0;
-  return operands_.get() + std::exchange(cursor_, cursor_ + kernels::RoundUp(bytes, 1 << 16));
+  return operands_.get() + std::exchange(cursor_, cursor_ + RoundUp(bytes, 1 << 16));
 }
 
 absl::Status Timer::Launch(const Contender& contender, GemmArgs args) {
@@ -69,8 +86,8 @@ absl::StatusOr<Timer::Graph> Timer::Capture(const Contender& contender, const Ge
   for (int i = 0; i < launches && status.ok(); ++i) status = Launch(contender, shape);
   // The capture must end even after a failure, or the stream would be lost to later shapes.
   cudaGraph_t graph = nullptr;
-  status.Update(kernels::CudaStatus(cudaStreamEndCapture(stream(), &graph), "ending a capture"));
-  const std::unique_ptr<CUgraph_st, kernels::CudaDeleter<cudaGraphDestroy>> owner(graph);
+  status.Update(CudaStatus(cudaStreamEndCapture(stream(), &graph), "ending a capture"));
+  const std::unique_ptr<CUgraph_st, CudaDeleter<cudaGraphDestroy>> owner(graph);
   WARPLINE_RETURN_IF_ERROR(status);
   cudaGraphExec_t executable = nullptr;
   WARPLINE_RETURN_IF_CUDA_ERROR(cudaGraphInstantiate(&executable, graph));
@@ -88,7 +105,7 @@ absl::StatusOr<std::vector<double>> Timer::Time(const std::vector<Contender>& co
   int launches = 1;
   std::vector<Graph> graphs;
   if (method == Method::kReplayed) {
-    launches = shape.m > 1024 || shape.n > 65536 ? 4 : 32;
+    launches = shape.m > 1024 || shape.n * shape.k > 1 << 27 ? 4 : 32;
     for (const Contender& contender : contenders) {
       WARPLINE_ASSIGN_OR_RETURN(Graph graph, Capture(contender, shape, launches));
       graphs.push_back(std::move(graph));
@@ -101,7 +118,7 @@ absl::StatusOr<std::vector<double>> Timer::Time(const std::vector<Contender>& co
   for (int round = 0; round < rounds; ++round) {
     std::ranges::shuffle(order, random_);
     for (const size_t i : order) {
-      WARPLINE_RETURN_IF_CUDA_ERROR(kernels::LaunchPause(kPauseMicroseconds, stream()));
+      WARPLINE_RETURN_IF_CUDA_ERROR(LaunchPause(kPauseMicroseconds, stream()));
       WARPLINE_RETURN_IF_CUDA_ERROR(cudaEventRecord(start_.get(), stream()));
       if (method == Method::kReplayed) {
         WARPLINE_RETURN_IF_CUDA_ERROR(cudaGraphLaunch(graphs[i].get(), stream()));
@@ -123,4 +140,4 @@ absl::StatusOr<std::vector<double>> Timer::Time(const std::vector<Contender>& co
   return times;
 }
 
-}  // namespace warpline::bench
+}  // namespace warpline::kernels
