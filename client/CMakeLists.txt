@@ -8,8 +8,8 @@ warpline_library(client
           shared/block.cc shared/loan.cc shared/region_link.cc shared/shared_memory.cc
           transport/bundler.cc transport/carrier.cc
           transport/client_core.cc transport/exchange.cc transport/liveness.cc transport/pieces.cc
-          transport/sockets.cc transport/stream_pool.cc transport/target.cc transport/tls.cc
-          transport/transport.cc
+          transport/socket_finder.cc transport/sockets.cc transport/stream_pool.cc
+          transport/target.cc transport/tls.cc transport/transport.cc
           weights/head_file.cc weights/upload.cc weights/weights_source.cc
   PUBLIC warpline_tensor absl::statusor absl::time
   PRIVATE warpline_checkpoint warpline_codec warpline_grpc_bridge warpline_proto

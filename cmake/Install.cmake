@@ -16,6 +16,7 @@ foreach(library checkpoint client codec grpc_bridge proto tensor tensor_file)
   install(TARGETS warpline_${library} EXPORT warpline COMPONENT development
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endforeach()
+target_link_options(warpline_client INTERFACE $<INSTALL_INTERFACE:-L${WARPLINE_GRPC_LIBRARY_DIR}>)
 install(DIRECTORY client/include/ tensor/include/ TYPE INCLUDE COMPONENT development)
 install(DIRECTORY proto/warpline DESTINATION ${CMAKE_INSTALL_DATADIR}/warpline/proto
   COMPONENT development)

@@ -24,4 +24,7 @@ if(WARPLINE_SERVER)
 endif()
 warpline_library(codec SOURCES codec.cc region_socket.cc
   PUBLIC absl::cord absl::statusor absl::strings protobuf::libprotobuf)
-warpline_library(grpc_bridge SOURCES grpc_bridge.cc PUBLIC absl::cord absl::status gRPC::grpc++)
+warpline_library(grpc_bridge SOURCES grpc_bridge.cc grpc_setup.cc
+  PUBLIC absl::cord absl::status gRPC::grpc++
+  PRIVATE absl::synchronization $<TARGET_NAME_IF_EXISTS:absl::log_globals>
+          $<TARGET_NAME_IF_EXISTS:absl::log_initialize>)

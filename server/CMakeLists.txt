@@ -56,7 +56,7 @@ warpline_library(rpc
 
 warpline_library(server SOURCES flags.cc server.cc
   PUBLIC warpline_backend
-  PRIVATE warpline_rpc absl::synchronization CLI11::CLI11)
+  PRIVATE warpline_grpc_bridge warpline_rpc CLI11::CLI11)
 # It runs once, and CLI11 takes three times as long to compile optimised.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "absl/synchronization/mutex.h"
+#include "proto/grpc_setup.h"
 #include "server/base/random.h"
 #include "server/observe/admin_server.h"
 #include "server/ops/preload.h"
@@ -327,8 +327,7 @@ int Serve(int argc, const char* const* argv, const OpenHardware& open_hardware,
     return 1;
   }
 
-  // Debian's Abseil checks the order of every lock that gRPC takes, unless told not to.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  TuneGrpcForProgram();
   std::signal(SIGPIPE, SIG_IGN);
   // The usual soft limit of 1,024 files is below --max-connections.
   rlimit files = {};

@@ -14,7 +14,7 @@ warpline_library(commands
 # One unit takes half the time to compile.
 set_target_properties(warpline_commands PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-warpline_program(warpline SOURCES flags.cc main.cc LINK warpline_commands absl::synchronization CLI11::CLI11)
+warpline_program(warpline SOURCES flags.cc main.cc LINK warpline_commands warpline_grpc_bridge CLI11::CLI11)
 # This only parses flags, and optimising CLI11 is slow.
 target_compile_options(warpline PRIVATE -O0)
 set_target_properties(warpline PROPERTIES UNITY_BUILD ON)

@@ -10,11 +10,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/flags.h"
 #include "client/cli/watchdog.h"
+#include "proto/grpc_setup.h"
 
 namespace warpline::cli {
 namespace {
@@ -151,7 +151,6 @@ int Main(int argc, char** argv) {
 }  // namespace warpline::cli
 
 int main(int argc, char** argv) {
-  // Debian builds Abseil with this on, which puts one global lock under all of gRPC's.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  warpline::TuneGrpcForProgram();
   return warpline::cli::Main(argc, argv);
 }

@@ -1,61 +1,33 @@
 #include "client/transport/sockets.h"
 
 #include <fcntl.h>
-#include <grpc/support/sync.h>
-#include <grpcpp/support/channel_arguments.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netdb.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-
-// ChannelArguments::SetSocketMutator is public, but gRPC does not install the header that defines
-// its argument. These declarations match that type's binary layout.
-// NOLINTBEGIN(readability-identifier-naming)
-struct grpc_socket_mutator_vtable {
-  bool (*on_socket)(int fd, grpc_socket_mutator* self);
-  int (*order)(grpc_socket_mutator* left, grpc_socket_mutator* right);
-  void (*on_last_reference)(grpc_socket_mutator* self);
-  void (*unused)();
-};
-struct grpc_socket_mutator {
-  const grpc_socket_mutator_vtable* functions;
-  gpr_refcount references;
-};
-// NOLINTEND(readability-identifier-naming)
+#include "absl/time/clock.h"
 
 namespace warpline::client {
 namespace {
 
-// gRPC owns it, and shows it each socket before connecting.
-struct Collector : grpc_socket_mutator {
-  std::shared_ptr<Sockets> sockets;
-};
-
-constexpr grpc_socket_mutator_vtable kCollectorFunctions = {
-    .on_socket =
-        [](int fd, grpc_socket_mutator* self) {
-          static_cast<Collector*>(self)->sockets->Add(fd);
-          return true;
-        },
-    .order = [](grpc_socket_mutator* left,
-                grpc_socket_mutator* right) { return int{left > right} - int{left < right}; },
-    .on_last_reference = [](grpc_socket_mutator* self) { delete static_cast<Collector*>(self); }};
-
-ino_t InodeOf(int fd) {
-  struct stat info = {};
-  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
-}
+// A search looks at every descriptor, and many streams may be measuring at once.
+constexpr absl::Duration kBetweenSearches = absl::Seconds(1);
+// A Unix socket that stays full and unread for this many looks is stuck.
+constexpr int kLooks = 40;
+constexpr absl::Duration kBetweenLooks = absl::Milliseconds(5);
 
 bool LeadsTo(int fd, const std::string& peer) {
   sockaddr_storage storage = {};
@@ -73,10 +45,48 @@ bool LeadsTo(int fd, const std::string& peer) {
                         absl::StrCat(":", absl::StripPrefix(host, "::ffff:"), ":", port));
 }
 
+// Passes `use` a descriptor for the socket, if it is still open.
+void With(const Socket& socket, absl::FunctionRef<void(int fd)> use) {
+  // This check keeps us from closing a copy of somebody's file, which would drop its locks.
+  if (!socket.IsOpen()) return;
+  // A copy of the descriptor cannot change its meaning between the check and the use.
+  const Socket copy = {fcntl(socket.fd, F_DUPFD_CLOEXEC, 0), socket.inode};
+  if (copy.fd < 0) return;
+  if (copy.IsOpen()) use(copy.fd);
+  close(copy.fd);
+}
+
 void Reset(int fd) {
   const linger discard = {.l_onoff = 1, .l_linger = 0};
   setsockopt(fd, SOL_SOCKET, SO_LINGER, &discard, sizeof(discard));
   shutdown(fd, SHUT_RDWR);
+}
+
+int Backlog(int fd) {
+  int backlog = 0;
+  return ioctl(fd, SIOCOUTQ, &backlog) == 0 ? backlog : 0;
+}
+
+// The socket's backlog if it has no room for another write, and otherwise nothing.
+std::optional<int> BacklogIfFull(const Socket& socket) {
+  std::optional<int> backlog;
+  With(socket, [&](int fd) {
+    if (pollfd room = {.fd = fd, .events = POLLOUT}; poll(&room, 1, 0) == 0) backlog = Backlog(fd);
+  });
+  return backlog;
+}
+
+// Cuts the sockets that are full, and that stay exactly as full for `looks` more looks.
+void CutStuck(const std::vector<Socket>& sockets, int looks) {
+  std::vector<std::pair<Socket, int>> stuck;
+  for (const Socket& socket : sockets) {
+    if (const auto backlog = BacklogIfFull(socket)) stuck.emplace_back(socket, *backlog);
+  }
+  for (; looks > 0 && !stuck.empty(); --looks) {
+    absl::SleepFor(kBetweenLooks);
+    std::erase_if(stuck, [](const auto& one) { return BacklogIfFull(one.first) != one.second; });
+  }
+  for (const auto& [socket, backlog] : stuck) With(socket, Reset);
 }
 
 }  // namespace
@@ -89,63 +99,41 @@ bool Traffic::MovedSince(const Traffic& before) const {
           (acknowledged > before.acknowledged || backlog < before.backlog));
 }
 
-std::shared_ptr<Sockets> Sockets::Of(grpc::ChannelArguments& arguments) {
-  auto sockets = std::make_shared<Sockets>();
-  auto* collector = new Collector{{&kCollectorFunctions}, sockets};
-  gpr_ref_init(&collector->references, 1);
-  arguments.SetSocketMutator(collector);
-  return sockets;
-}
-
-void Sockets::Add(int fd) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(sockets_, [](const Socket& old) { return InodeOf(old.fd) != old.inode; });
-  sockets_.push_back({fd, InodeOf(fd)});
-}
-
-int Sockets::Count() {
-  int count = 0;
-  ForEach("", [&](int /*fd*/) { ++count; });
-  return count;
-}
+int Sockets::Count() { return finder_.exact() ? static_cast<int>(To("").size()) : 1; }
 
 Traffic Sockets::Measure(const std::string& peer) {
   Traffic sum;
-  ForEach(peer, [&](int fd) {
-    if (int backlog = 0; ioctl(fd, SIOCOUTQ, &backlog) == 0) sum.backlog += backlog;
-    tcp_info info = {};
-    socklen_t size = sizeof(info);
-    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;
-    sum.tcp = true;
-    sum.received += info.tcpi_bytes_received;
-    sum.acknowledged += info.tcpi_bytes_acked;
-  });
+  for (const Socket& socket : To(peer, kBetweenSearches)) {
+    With(socket, [&](int fd) {
+      sum.backlog += Backlog(fd);
+      tcp_info info = {};
+      socklen_t size = sizeof(info);
+      if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;
+      sum.tcp = true;
+      sum.received += info.tcpi_bytes_received;
+      sum.acknowledged += info.tcpi_bytes_acked;
+    });
+  }
   return sum;
 }
 
-void Sockets::Cut(const std::string& peer) { ForEach(peer, Reset); }
-
-void Sockets::CutFull() {
-  ForEach("", [](int fd) {
-    if (pollfd room = {.fd = fd, .events = POLLOUT}; poll(&room, 1, 0) == 0) Reset(fd);
-  });
+void Sockets::Cut(const std::string& peer) {
+  if (!finder_.exact()) return CutFull();
+  for (const Socket& socket : To(peer)) With(socket, Reset);
 }
 
-void Sockets::ForEach(const std::string& peer, absl::FunctionRef<void(int fd)> visit) {
+void Sockets::CutFull() { CutStuck(To(""), finder_.exact() ? 0 : kLooks); }
+
+std::vector<Socket> Sockets::To(const std::string& peer, absl::Duration max_age) {
   const std::lock_guard lock(mutex_);
-  const auto matches = [&](const Socket& socket) {
-    return InodeOf(socket.fd) == socket.inode && LeadsTo(socket.fd, peer);
-  };
-  const bool all = std::ranges::none_of(sockets_, matches);
-  for (const Socket& socket : sockets_) {
-    // The first check keeps us from closing a copy of somebody's file, which would drop its locks.
-    if (all ? InodeOf(socket.fd) != socket.inode : !matches(socket)) continue;
-    // A copy of the descriptor cannot change its meaning between the check and the use.
-    const int copy = fcntl(socket.fd, F_DUPFD_CLOEXEC, 0);
-    if (copy < 0) continue;
-    if (InodeOf(copy) == socket.inode) visit(copy);
-    close(copy);
+  const size_t closed = std::erase_if(found_, [](const Socket& one) { return !one.IsOpen(); });
+  if (closed > 0 || absl::AbsDuration(absl::Now() - searched_) >= max_age) {
+    found_ = finder_.Find();
+    searched_ = absl::Now();
   }
+  std::vector<Socket> matching = found_;
+  std::erase_if(matching, [&](const Socket& one) { return !LeadsTo(one.fd, peer); });
+  return matching.empty() ? found_ : matching;
 }
 
 }  // namespace warpline::client

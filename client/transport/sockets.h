@@ -5,19 +5,13 @@
 #ifndef WARPLINE_CLIENT_TRANSPORT_SOCKETS_H_
 #define WARPLINE_CLIENT_TRANSPORT_SOCKETS_H_
 
-#include <sys/types.h>
-
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-
-namespace grpc {
-class ChannelArguments;
-}
+#include "absl/time/time.h"
+#include "client/transport/socket_finder.h"
 
 namespace warpline::client {
 
@@ -34,10 +28,15 @@ struct Traffic {
 
 // A `peer` is an address as gRPC reports it, such as "ipv4:10.0.0.1:50051". One that matches no
 // socket stands for all of them. Thread-safe.
+//
+// A channel's Unix socket cannot be told from the process's others to the same server. So they are
+// measured together, and only those that the server has stopped reading are cut.
 class Sockets {
  public:
-  // Collects the sockets of the channel that is made from `arguments`.
-  static std::shared_ptr<Sockets> Of(grpc::ChannelArguments& arguments);
+  explicit Sockets(const std::string& target) : finder_(target) {}
+
+  // The channel must be made with this as its GRPC_ARG_KEEPALIVE_TIMEOUT_MS.
+  int keepalive_timeout_ms() const { return finder_.keepalive_timeout_ms(); }
 
   // How many are connected or connecting, which is at most one for each address of the target.
   int Count();
@@ -50,20 +49,14 @@ class Sockets {
   // Cuts the sockets that have no room for another write.
   void CutFull();
 
-  void Add(int fd);
-
  private:
-  // gRPC closes its descriptors without notice, so the inode tells whether a number was reused.
-  struct Socket {
-    int fd;
-    ino_t inode;
-  };
-
-  // Passes `visit` a descriptor for each socket to `peer` that is still open.
-  void ForEach(const std::string& peer, absl::FunctionRef<void(int fd)> visit);
+  // The sockets to `peer`, from a search that is at most `max_age` old.
+  std::vector<Socket> To(const std::string& peer, absl::Duration max_age = absl::ZeroDuration());
 
   std::mutex mutex_;
-  std::vector<Socket> sockets_;
+  SocketFinder finder_;
+  std::vector<Socket> found_;
+  absl::Time searched_ = absl::InfinitePast();
 };
 
 }  // namespace warpline::client

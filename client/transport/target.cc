@@ -128,6 +128,12 @@ int CountListed(absl::string_view target, absl::Time deadline) {
   return known ? count.get() : 0;
 }
 
+std::string UnixPath(absl::string_view target) {
+  if (absl::ConsumePrefix(&target, "unix-abstract:")) return '\0' + std::string(target);
+  if (!absl::ConsumePrefix(&target, "unix:")) return "";
+  return std::string(absl::StripPrefix(target, "//"));
+}
+
 bool IsLocal(absl::string_view target) {
   return IsUnix(target) || std::ranges::any_of(Parse(target).replicas, IsLoopback);
 }

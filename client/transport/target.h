@@ -2,6 +2,8 @@
 #ifndef WARPLINE_CLIENT_TRANSPORT_TARGET_H_
 #define WARPLINE_CLIENT_TRANSPORT_TARGET_H_
 
+#include <string>
+
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -13,6 +15,9 @@ absl::Status CheckTarget(absl::string_view target);
 
 // Whether the target is a Unix socket or names a loopback address, which no proxy can reach.
 bool IsLocal(absl::string_view target);
+
+// The path of a Unix target, with a leading NUL if it is abstract. Empty for any other target.
+std::string UnixPath(absl::string_view target);
 
 // Whether the target is written for several replicas: with dns:, or as a list.
 bool NamesSeveral(absl::string_view target);

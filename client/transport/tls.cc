@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "proto/grpc_setup.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -49,11 +50,10 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials(const T
   WARPLINE_RETURN_IF_ERROR(CheckPem("tls key", tls.key));
   if (tls.ca.empty() && tls.cert.empty()) return grpc::SslCredentials({});
   grpc::experimental::TlsChannelCredentialsOptions options;
-  options.set_certificate_provider(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          tls.key, tls.cert, tls.ca, kCertificateRefreshSeconds));
-  if (!tls.ca.empty()) options.watch_root_certs();
-  if (!tls.cert.empty()) options.watch_identity_key_cert_pairs();
+  WatchTlsFiles(options,
+                std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+                    tls.key, tls.cert, tls.ca, kCertificateRefreshSeconds),
+                /*roots=*/!tls.ca.empty(), /*identity=*/!tls.cert.empty());
   return grpc::experimental::TlsCredentials(options);
 }
 

@@ -20,6 +20,7 @@
 #include "client/transport/tls.h"
 #include "proto/codec.h"
 #include "proto/grpc_bridge.h"
+#include "proto/grpc_setup.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -307,6 +308,8 @@ class GrpcTransport final : public Transport {
       : options_(std::move(options)), credentials_(std::move(credentials)) {}
 
   Channel NewChannel() const override {
+    auto channel = std::make_shared<ChannelParts>();
+    channel->sockets = std::make_unique<Sockets>(options_.target);
     grpc::ChannelArguments arguments;
     arguments.SetLoadBalancingPolicyName("round_robin");
     arguments.SetMaxReceiveMessageSize(-1);
@@ -318,14 +321,15 @@ class GrpcTransport final : public Transport {
     arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 5'000);
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 1'000 * kPingSeconds);
     // Long, because liveness.h judges the connections that a call is waiting on.
-    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 300'000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, channel->sockets->keepalive_timeout_ms());
+    for (const char* name : kAnswerTimeoutArguments) {
+      arguments.SetInt(name, kAnswerTimeoutMilliseconds);
+    }
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     if (options_.tls && !options_.tls->server_name.empty()) {
       arguments.SetSslTargetNameOverride(options_.tls->server_name);
     }
     if (IsLocal(options_.target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    auto channel = std::make_shared<ChannelParts>();
-    channel->sockets = Sockets::Of(arguments);
     channel->grpc = grpc::CreateCustomChannel(options_.target, credentials_, arguments);
     return channel;
   }

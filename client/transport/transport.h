@@ -25,7 +25,7 @@ struct ChannelParts {
   // gRPC's shutdown would wait for a write that is stuck.
   ~ChannelParts() { sockets->CutFull(); }
 
-  std::shared_ptr<Sockets> sockets;
+  std::unique_ptr<Sockets> sockets;
   std::shared_ptr<grpc::Channel> grpc;
 };
 using Channel = std::shared_ptr<const ChannelParts>;

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/transport/liveness.h"
 #include "client/transport/target.h"
+#include "client/transport/transport.h"
 #include "tests/client/fixtures.h"
 
 namespace warpline {
@@ -52,13 +53,17 @@ TEST_F(TransportTest, UnixSocket) {
 // The write fills the socket, where gRPC cannot cancel it.
 TEST_F(TransportTest, AWriteToAPausedServerEndsAtItsDeadlineAndReleasesTheMemory) {
   constexpr int64_t kRows = 64, kColumns = 1 << 17, kBytes = kRows * kColumns * 4;
+  std::filesystem::create_symlink(Path("socket"), Path("link"));
   for (const std::string& listen : {"unix:" + Path("socket"), std::string("127.0.0.1:0")}) {
     const ServerProcess server({}, listen);
+    // As from another container, where the socket has another path.
+    const std::string target =
+        listen.starts_with("unix:") ? "unix:" + Path("link") : server.address();
     void* memory = mmap(nullptr, kBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const SampleArgs args{.logits = {{DType::kF32, kRows, kColumns, memory}}, .top_k = {1}};
     absl::Time start;
     {
-      const Client client = Connect(server.address(), {.connections = 2, .piece_bytes = 16 << 20});
+      const Client client = Connect(target, {.connections = 2, .piece_bytes = 16 << 20});
       for (int i = 0; i < 4; ++i) ASSERT_THAT(client.Sample(args), Succeeds());
       server.Freeze();
       start = absl::Now();
@@ -69,6 +74,23 @@ TEST_F(TransportTest, AWriteToAPausedServerEndsAtItsDeadlineAndReleasesTheMemory
     EXPECT_LT(absl::Now() - start, absl::Seconds(4)) << listen;
     server.Thaw();
   }
+}
+
+TEST(SocketsTest, AChannelSeesAndCutsOnlyItsOwnConnection) {
+  const ServerProcess server;
+  const auto transport = client::Transport::Create({.target = server.address()}).value();
+  const client::Channel one = transport->NewChannel(), other = transport->NewChannel();
+  client::CallContext call({.timeout = absl::Seconds(30)});
+  const auto kept = transport->OpenRun(call, other).value();
+  EXPECT_EQ(one->sockets->Count(), 0);
+  const auto cut = transport->OpenRun(call, one).value();
+  EXPECT_EQ(one->sockets->Count(), 1);
+  EXPECT_GT(one->sockets->Measure(cut->peer()).received, 0);
+
+  one->sockets->Cut(cut->peer());
+  EXPECT_THAT(cut->Receive(call), Fails(StatusCode::kUnavailable, ""));
+  client::CallContext brief({.timeout = absl::Milliseconds(100)});
+  EXPECT_THAT(kept->Receive(brief), Fails(StatusCode::kDeadlineExceeded, ""));
 }
 
 TEST(TargetTest, OnlyLoopbackAndUnixTargetsAreLocal) {

@@ -39,7 +39,7 @@ void Put(const Field& field, T value, Message& request,
 
 absl::Status SetNumbers(const Field& field, absl::Span<const Number> values, Message& request) {
   using google::protobuf::Reflection;
-  const std::string& name = field.name();
+  const std::string name(field.name());
   if (!field.is_repeated() && values.size() != 1) {
     return Invalid(name, ": has ", values.size(), " values; expected 1",
                    name == "seed" ? ". A seed for each row goes in row_seeds" : "");
@@ -71,7 +71,7 @@ absl::Status SetWord(const Field& field, const std::string& word, Message& reque
   std::vector<std::string> choices;
   for (int i = 1; i < field.enum_type()->value_count(); ++i) {
     const auto& value = *field.enum_type()->value(i);
-    const std::string ending = value.name().substr(value.name().rfind('_') + 1);
+    const std::string ending(value.name().substr(value.name().rfind('_') + 1));
     if (ending == wanted) {
       request.GetReflection()->SetEnum(&request, &field, &value);
       return absl::OkStatus();
@@ -141,7 +141,7 @@ absl::Status SetFromParameter(const Field& field, const inference::InferParamete
                               Message& request) {
   if (field.enum_type() != nullptr) return SetWord(field, parameter.string_param(), request);
   WARPLINE_ASSIGN_OR_RETURN(const Number value,
-                            ReadNumber(field.name(), parameter, WantedBy(field)));
+                            ReadNumber(std::string(field.name()), parameter, WantedBy(field)));
   return SetNumbers(field, {value}, request);
 }
 

@@ -1,3 +1,5 @@
+#include <tuple>
+
 #include "inference/inference.grpc.pb.h"
 #include "proto/grpc_bridge.h"
 #include "server/rpc/control_services.h"
@@ -19,7 +21,7 @@ void Describe(const TensorSpec& spec, inference::ModelMetadataResponse::TensorMe
 template <typename InputOrOutput>
 InputOrOutput& Configure(const TensorSpec& spec, InputOrOutput& out) {
   inference::DataType type = inference::TYPE_INVALID;
-  inference::DataType_Parse("TYPE_" + spec.datatype, &type);
+  std::ignore = inference::DataType_Parse("TYPE_" + spec.datatype, &type);
   out.set_name(spec.name);
   out.set_data_type(type);
   out.mutable_dims()->Add(spec.shape.begin(), spec.shape.end());

@@ -29,6 +29,9 @@ class Acceptor {
   // With the port that was really bound.
   const std::string& address() const { return address_; }
 
+  // The listening socket itself.
+  int descriptor() const { return listener_; }
+
   // `take` gets each new socket on the acceptor's thread, and owns it. While `most` of those are
   // open, new ones are closed instead.
   void Start(int64_t most, std::function<void(int socket)> take);

@@ -5,9 +5,11 @@
 #include <grpcpp/grpcpp.h>
 
 #include <algorithm>
+#include <climits>
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "proto/grpc_setup.h"
 #include "server/backend/cpu_backend.h"
 #include "server/rpc/control_services.h"
 #include "server/rpc/health.h"
@@ -43,6 +45,15 @@ void SetTransportOptions(const Config& config, grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+  for (const char* name : kAnswerTimeoutArguments) {
+    builder.AddChannelArgument(name, kAnswerTimeoutMilliseconds);
+  }
+#ifdef GRPC_ARG_SERVER_MAX_PENDING_REQUESTS
+  // A current gRPC would cancel part of a burst, before our own limits could say what is wrong. The
+  // limits on sockets and on streams bound this queue.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS_HARD_LIMIT, INT_MAX);
+#endif
   // A few kilobytes could inflate to gigabytes before any limit saw them.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -84,10 +95,11 @@ class GrpcListener : public Listener {
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC did not start");
     acceptor_->Start(
-        kSocketsPerConnection * config.limits.max_connections, [this, sockets](int socket) {
+        kSocketsPerConnection * config.limits.max_connections,
+        [this, sockets, listener = acceptor_->descriptor()](int socket) {
           connections_.Add(socket);
           grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
-              .fd = socket};
+              .listener_fd = listener, .fd = socket};
           sockets->HandleNewConnection(&connection);
         });
     dispatcher_->Start(config.rpc_threads > 0 ? config.rpc_threads

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "proto/grpc_setup.h"
 #include "server/base/errors.h"
 #include "tensor/status_macros.h"
 
@@ -60,6 +61,17 @@ absl::Status CheckAuthorities(const std::string& path) {
   return status;
 }
 
+// A current gRPC has replaced the constructor. Create fails only without a provider.
+template <typename Options>
+Options NewOptions(
+    const std::shared_ptr<grpc::experimental::CertificateProviderInterface>& provider) {
+  if constexpr (requires { Options::Create(provider); }) {
+    return Options::Create(provider).value();
+  } else {
+    return Options(provider);
+  }
+}
+
 }  // namespace
 
 absl::Status CheckTlsFiles(const TlsFiles& files) {
@@ -89,12 +101,11 @@ absl::Status CheckTlsFiles(const TlsFiles& files) {
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& files) {
   if (files.cert.empty()) return grpc::InsecureServerCredentials();
-  grpc::experimental::TlsServerCredentialsOptions options(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          files.key, files.cert, files.client_ca, /*refresh_interval_sec=*/1));
-  options.watch_identity_key_cert_pairs();
+  const auto provider = std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+      files.key, files.cert, files.client_ca, /*refresh_interval_sec=*/1);
+  auto options = NewOptions<grpc::experimental::TlsServerCredentialsOptions>(provider);
+  WatchTlsFiles(options, provider, /*roots=*/!files.client_ca.empty(), /*identity=*/true);
   if (!files.client_ca.empty()) {
-    options.watch_root_certs();
     options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   }
   return grpc::experimental::TlsServerCredentials(options);

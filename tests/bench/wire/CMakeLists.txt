@@ -1,1 +1,1 @@
-warpline_program(wire_bare SOURCES bare.cc LINK gRPC::grpc++ absl::synchronization)
+warpline_program(wire_bare SOURCES bare.cc LINK warpline_grpc_bridge)

@@ -20,7 +20,7 @@
 #include <thread>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "proto/grpc_setup.h"
 
 namespace {
 
@@ -164,7 +164,7 @@ double MedianCallMicroseconds(const Load& load) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  warpline::TuneGrpcForProgram();
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 2 && words[0] == "serve") {
     Serve(std::stoi(words[1]));
