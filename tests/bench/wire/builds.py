@@ -1,0 +1,62 @@
+"""Times the same calls on several builds of Warpline, with and without mutual TLS, over loopback.
+
+Each build's `warpline bench` calls that build's own server. It prints a Markdown table.
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from jobs import Job
+from rig import Rig
+
+GEMM = Job("gemm", 1, 4096, 4096)
+JOBS = {
+    "GEMM 4096 × 4096, M = 1": GEMM,
+    "Sample 1 row (513 KB)": Job("probs", 1, 128256),
+    "Sample 64 rows (33 MB)": Job("probs", 64, 128256),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bins", type=Path, nargs="+", help="each build's folder of programs")
+    parser.add_argument("--backend", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.2, help="of one contender's turn")
+    args = parser.parse_args()
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Rig(args.bins[0], Path(folder), args.backend) as rig,
+    ):
+        servers = {
+            (programs, tls): rig.start_warpline([GEMM], tls=tls, programs=programs)
+            for programs in args.bins
+            for tls in (False, True)
+        }
+
+        def turn(job: Job, programs: Path, tls: bool) -> float:
+            flags = rig.client_tls_flags() if tls else []
+            report = rig.bench(servers[programs, tls], job, args.seconds, *flags, programs=programs)
+            return float(report["latency_us"]["p50"])
+
+        for contender in servers:  # Each server starts, and plans the GEMM, before any is timed.
+            turn(GEMM, *contender)
+        rig.await_idle_gpu()
+        names = [f"{programs}{', TLS' * tls}" for programs, tls in servers]
+        print("| Median time of a call, µs |", " | ".join(names), "|")
+        print("|---" * (len(names) + 1) + "|")
+        for name, job in JOBS.items():
+            times = defaultdict(list)
+            for _ in range(args.rounds):
+                for contender in servers:
+                    times[contender].append(turn(job, *contender))
+            cells = [f"{statistics.median(one):,.0f}" for one in times.values()]
+            print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
