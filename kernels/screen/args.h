@@ -72,17 +72,17 @@ struct ScreenReport {
   int32_t fell_back;
 };
 
-// Takes the place of the GEMM from `hidden` to f32 sums. For tokens that can matter, it writes the
-// bits that the GEMM would. For the others it may write larger values that still cannot matter, so
-// running `sample` next gives the same answers as after the GEMM.
+// Takes the place of the GEMM from `hidden` to f32 sums and of the sampler after it, and gives the
+// bits of their results. It works out the sums only of the tokens that can matter, and what it
+// leaves in the room for the sums is of no use to the caller.
 struct ScreenArgs {
   ScreenedHead head;
   const void* hidden =
       nullptr;  // [sample.rows, head.width], dense, of head.dtype, 16-byte aligned.
-  // The launch that will follow. It has up to kMaxScreenedRows rows of f32 logits, the head's
-  // vocabulary, and a `row_stride` that is a multiple of 4. Its `input` is where the sums go, and
-  // is 256-byte aligned. Its outputs are not used, and its `host_params`, which may be null, only
-  // serve to choose `bits`. Each row of sums may be written up to the next multiple of 4.
+  // The sampler's launch. It has up to kMaxScreenedRows rows of f32 logits, the head's vocabulary,
+  // and a `row_stride` that is a multiple of 4. Its `input` is the room for the sums, and is
+  // 256-byte aligned. Each row of that may be written up to the next multiple of 4. Its
+  // `host_params` also serve to choose `bits`.
   SampleArgs sample;
   ScreenReport* reports = nullptr;  // One a row. Only written, so it may be pinned host memory.
   // How many bits of each code to read, from 6 to 8. Fewer are quicker to read, but leave more

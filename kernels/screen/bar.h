@@ -16,13 +16,21 @@
 
 namespace warpline::kernels::screen {
 
+inline constexpr int kLowestCandidateLimit = 4096;
+
 // Once a launch has more candidates than this, the dense path is about as quick.
 WARPLINE_SHARED int CandidateLimit(const ScreenedHead& head) {
-  return static_cast<int>(head.tokens / 3 > 4096 ? head.tokens / 3 : 4096);
+  const int third = static_cast<int>(head.tokens / 3);
+  return third > kLowestCandidateLimit ? third : kLowestCandidateLimit;
 }
 
 WARPLINE_SHARED bool HasMaskOrEdits(const RowParams& row) {
   return row.edit_count > 0 || row.first_mask_word >= 0;
+}
+
+// For a row that ScreenServes: whether it has no lists and no log-probabilities.
+WARPLINE_SHARED bool WantsOnlyToken(const RowParams& row) {
+  return row.task == RowTask::kDraw && row.top_logprobs < 0 && row.list_size < 0;
 }
 
 // How many of a row's first tokens can matter, or 0 if the screen leaves that to min-p.
@@ -86,6 +94,15 @@ struct Bar {
   int witnesses;
 };
 
+// A token whose dense sum is needed.
+struct Candidate {
+  static constexpr int32_t kPlain = -1;
+  static constexpr int32_t kNotPlain = -2;  // Found among the plain ones by an infinite bound.
+
+  int32_t token;
+  int32_t edit;  // An index into the row's edits, or one of the above.
+};
+
 // A row that ScreenServes.
 class RowOptions {
  public:
@@ -127,26 +144,15 @@ class RowOptions {
     return sampling::EditLogit(Value(sum + BiasOf(args_, edit.token), allowed), edit, params_);
   }
 
+  WARPLINE_SHARED float ValueOf(const Candidate& candidate, float sum) const {
+    if (candidate.edit >= 0) return EditedValue(sum, edit(candidate.edit));
+    return Value(sum + BiasOf(args_, candidate.token), candidate.edit == Candidate::kPlain);
+  }
+
  private:
   const ScreenArgs& args_;
   const RowParams& params_;
   ScaleAndCap scale_and_cap_;
-};
-
-// A token whose dense sum is needed.
-struct Candidate {
-  static constexpr int32_t kPlain = -1;
-  static constexpr int32_t kNotPlain = -2;  // Found among the plain ones by an infinite bound.
-
-  WARPLINE_SHARED bool IsWitness(const ScreenArgs& args, const RowOptions& options, const Bar& bar,
-                                 float sum) const {
-    const float value = edit >= 0 ? options.EditedValue(sum, options.edit(edit))
-                                  : options.Value(sum + BiasOf(args, token), edit == kPlain);
-    return value >= bar.witnessed;
-  }
-
-  int32_t token;
-  int32_t edit;  // An index into the row's edits, or one of the above.
 };
 
 }  // namespace warpline::kernels::screen

@@ -1,13 +1,16 @@
-// The CPU keeps a screen's codes row-major.
+// The CPU keeps a screen's codes row-major. Reading them can take most of the dense path's time, so
+// it judges the screen by a *trial* on the first two fifths of the tokens. A launch that falls back
+// thus skips most of the screen, or that part of the GEMM.
 #include "kernels/screen/cpu.h"
 
 #include <algorithm>
 #include <atomic>
-#include <functional>
+#include <numeric>
 #include <span>
 #include <vector>
 
 #include "kernels/gemm/cpu.h"
+#include "kernels/sampling/cpu.h"
 #include "kernels/screen/bar.h"
 #include "kernels/screen/bound.h"
 #include "kernels/screen/cpu_products.h"
@@ -38,7 +41,13 @@ Quantiles FindQuantiles(const ScreenedHead& head, int column) {
   return QuantilesOf(samples);
 }
 
-// One call of ScreenOnCpu. Its steps run in order, and return false if the dense path is needed.
+// Lower than a GPU's for a few rows, since these candidates may come on top of most of the GEMM.
+int64_t CandidateLimitOnCpu(const ScreenedHead& head, int64_t rows) {
+  return std::clamp<int64_t>(head.tokens * (rows + 7) / 64, kLowestCandidateLimit,
+                             CandidateLimit(head));
+}
+
+// One call of ScreenOnCpu.
 class Launch {
  public:
   Launch(const ScreenArgs& args, ThreadPool& pool)
@@ -46,8 +55,44 @@ class Launch {
         pool_(pool),
         format_(args.head.format()),
         bits_(args.bits == 0 ? kCodeBits : args.bits),
+        limit_(CandidateLimitOnCpu(args.head, args.rows())),
+        trial_tasks_(DivideUp(2 * format_.segments(), 5 * kSegmentsPerTask)),
+        trial_segments_(std::min(trial_tasks_ * kSegmentsPerTask, format_.segments())),
         rows_(args.rows()),
         hidden_codes_(args.rows() * format_.padded_width()) {}
+
+  // Returns how many tokens it served, from the first on. The rest are left to the GEMM.
+  int64_t Run() {
+    if (!Prepare() || !BoundAll()) return 0;
+    int served = format_.segments();
+    pool_.ParallelFor(args_.rows(), [&](int64_t index) {
+      RaiseBar(index, served);
+      Collect(index, served);
+    });
+    if (TooManyCandidates()) {
+      // No bar has fallen since the trial, whose tokens thus still have few enough.
+      served = trial_segments_;
+      pool_.ParallelFor(args_.rows(), [&](int64_t index) { Collect(index, served); });
+    }
+    Score();
+    return EndOf(served - 1);
+  }
+
+  int32_t candidates(int index) const { return std::ssize(rows_[index].candidates); }
+
+ private:
+  struct Row {
+    bool IsPlain(int token) const {
+      return (plain[token / kSegmentTokens] >> token % kSegmentTokens & 1) != 0;
+    }
+
+    RowFactors factors;
+    std::vector<uint32_t> plain;  // A bit for each token.
+    std::vector<SegmentBest> best;
+    std::vector<Candidate> favourites;  // Each segment's token with the best guess.
+    Bar bar = {.least = -INFINITY};
+    std::vector<Candidate> candidates;
+  };
 
   bool Prepare() {
     for (int index = 0; index < args_.rows(); ++index) {
@@ -64,6 +109,7 @@ class Launch {
 
       const RowOptions options(args_, params);
       row.best.resize(format_.segments());
+      row.favourites.resize(format_.segments());
       row.plain.resize(format_.segments());
       for (int segment = 0; segment < format_.segments(); ++segment) {
         row.plain[segment] = options.Allowed(segment);
@@ -76,47 +122,30 @@ class Launch {
     return true;
   }
 
-  bool FindCandidates() {
+  // Returns false if the trial has too many candidates. The thread that completes its bounds
+  // finds out, while the others go on.
+  bool BoundAll() {
+    std::atomic<int> left_in_trial = trial_tasks_;
+    std::atomic<bool> defeated = false;
     pool_.ParallelFor(DivideUp(format_.segments(), kSegmentsPerTask), [&](int64_t task) {
+      if (defeated) return;
       const int end = std::min<int>((task + 1) * kSegmentsPerTask, format_.segments());
       for (int segment = task * kSegmentsPerTask; segment < end; ++segment) BoundSegment(segment);
-    });
-    pool_.ParallelFor(args_.rows(), [&](int64_t index) { Collect(index); });
-    int64_t candidates = 0;
-    for (const Row& row : rows_) candidates += std::ssize(row.candidates);
-    return candidates <= CandidateLimit(args_.head);
-  }
-
-  bool Score() {
-    std::vector<std::pair<int, std::span<const Candidate>>> tasks;
-    for (int index = 0; index < args_.rows(); ++index) {
-      for (std::span left(rows_[index].candidates); !left.empty();) {
-        const size_t size = std::min<size_t>(left.size(), kCandidatesPerTask);
-        tasks.emplace_back(index, left.first(size));
-        left = left.subspan(size);
+      if (task >= trial_tasks_ || --left_in_trial > 0) return;
+      for (int index = 0; index < args_.rows() && !defeated; ++index) {
+        RaiseBar(index, trial_segments_);
+        Collect(index, trial_segments_);
+        defeated = TooManyCandidates();
       }
-    }
-    pool_.ParallelFor(std::ssize(tasks),
-                      [&](int64_t task) { ScoreSome(tasks[task].first, tasks[task].second); });
-    return std::ranges::all_of(rows_,
-                               [](const Row& row) { return row.witnesses >= row.bar.witnesses; });
+    });
+    return !defeated;
   }
 
-  int32_t candidates(int index) const { return std::ssize(rows_[index].candidates); }
-
- private:
-  struct Row {
-    bool IsPlain(int token) const {
-      return (plain[token / kSegmentTokens] >> token % kSegmentTokens & 1) != 0;
-    }
-
-    RowFactors factors;
-    std::vector<uint32_t> plain;  // A bit for each token.
-    std::vector<SegmentBest> best;
-    Bar bar;
-    std::vector<Candidate> candidates;
-    std::atomic<int> witnesses = 0;
-  };
+  bool TooManyCandidates() const {
+    int64_t count = 0;
+    for (const Row& row : rows_) count += std::ssize(row.candidates);
+    return count > limit_;
+  }
 
   int EndOf(int segment) const {
     return std::min<int64_t>((segment + 1) * kSegmentTokens, args_.head.tokens);
@@ -133,38 +162,66 @@ class Launch {
       Row& row = rows_[index];
       float* sums = args_.sums(index);
       SegmentBest best;
+      int favourite = first;
       for (int token = first; token < end; ++token) {
         const Estimate estimate =
             EstimateSum(products[index][token - first], norms[token], row.factors);
         sums[token] = estimate.upper;
+        const float before = best.guess;
         best.Add(estimate, BiasOf(args_, token), row.IsPlain(token));
+        favourite = best.guess > before ? token : favourite;
       }
       row.best[segment] = best;
+      row.favourites[segment] = {favourite, Candidate::kPlain};
     }
   }
 
-  void Collect(int index) {
+  // Uses the first `segments`. Guesses only choose the tokens here: the bar comes from their dense
+  // sums, so it needs no witnesses.
+  void RaiseBar(int index, int segments) {
+    Row& row = rows_[index];
+    const RowParams& params = args_.sample.params[index];
+    const size_t k = std::max(ScreenedTopK(params), 1);
+    std::vector<int> order(segments);
+    std::iota(order.begin(), order.end(), 0);
+    const auto guess = [&](int segment) { return row.best[segment].guess; };
+    const auto end = order.begin() + std::min(k, order.size());
+    std::ranges::partial_sort(order, end, std::ranges::greater(), guess);
+    std::vector<Candidate> tokens;
+    for (const int segment : std::span(order.begin(), end)) {
+      if (guess(segment) > -INFINITY) tokens.push_back(row.favourites[segment]);
+    }
+    const std::vector<float> sums = DenseSums(index, tokens);
+    float best = -INFINITY;
+    float kth = tokens.size() == k ? INFINITY : -INFINITY;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      const float biased_sum = sums[i] + BiasOf(args_, tokens[i].token);
+      best = std::max(best, biased_sum);
+      kth = std::min(kth, biased_sum);
+    }
+    const Bar bar = RowOptions(args_, params).ChooseBar(best, kth);
+    if (bar.least > row.bar.least) row.bar = bar;
+  }
+
+  // Lists the candidates of the first `segments`. It may stop once they are too many.
+  void Collect(int index, int segments) {
     Row& row = rows_[index];
     const RowParams& params = args_.sample.params[index];
     const RowOptions options(args_, params);
-    const int k = std::max(ScreenedTopK(params), 1);
-    std::vector<float> guesses(std::max(k, format_.segments()), -INFINITY);
-    std::ranges::transform(row.best, guesses.begin(), &SegmentBest::guess);
-    std::ranges::nth_element(guesses, guesses.begin() + (k - 1), std::greater());
-    row.bar = options.ChooseBar(std::ranges::max(guesses), guesses[k - 1]);
-
     const float* uppers = args_.sums(index);
-    for (int segment = 0; segment < format_.segments(); ++segment) {
-      if (std::ssize(row.candidates) > CandidateLimit(args_.head)) return;
-      if (!row.bar.Passes(options.Value(row.best[segment].upper, row.plain[segment] != 0)))
+    row.candidates.clear();
+    for (int segment = 0; segment < segments; ++segment) {
+      if (std::ssize(row.candidates) > limit_) return;
+      if (!row.bar.Passes(options.Value(row.best[segment].upper, row.plain[segment] != 0))) {
         continue;
+      }
       for (int token = segment * kSegmentTokens; token < EndOf(segment); ++token) {
         const bool plain = row.IsPlain(token);
         if (!row.bar.Passes(options.Value(uppers[token] + BiasOf(args_, token), plain))) continue;
         row.candidates.push_back({token, plain ? Candidate::kPlain : Candidate::kNotPlain});
       }
     }
-    for (int i = 0; i < params.edit_count; ++i) {
+    for (int i = 0; i < params.edit_count && options.edit(i).token < EndOf(segments - 1); ++i) {
       const TokenEdit& edit = options.edit(i);
       if (row.bar.Passes(options.EditedValue(uppers[edit.token], edit))) {
         row.candidates.push_back({edit.token, i});
@@ -172,38 +229,55 @@ class Launch {
     }
   }
 
+  void Score() {
+    std::vector<std::pair<int, std::span<const Candidate>>> tasks;
+    for (int index = 0; index < args_.rows(); ++index) {
+      for (std::span left(rows_[index].candidates); !left.empty();) {
+        const size_t size = std::min<size_t>(left.size(), kCandidatesPerTask);
+        tasks.emplace_back(index, left.first(size));
+        left = left.subspan(size);
+      }
+    }
+    pool_.ParallelFor(std::ssize(tasks), [&](int64_t task) {
+      const auto& [index, candidates] = tasks[task];
+      const std::vector<float> sums = DenseSums(index, candidates);
+      for (size_t i = 0; i < candidates.size(); ++i) {
+        // An edited token may be listed twice, and then another thread may have it too.
+        std::atomic_ref(args_.sums(index)[candidates[i].token])
+            .store(sums[i], std::memory_order_relaxed);
+      }
+    });
+  }
+
   // A sum's bits depend only on its two rows, so the GEMM itself scores a copy of the weights.
-  void ScoreSome(int index, std::span<const Candidate> candidates) {
+  std::vector<float> DenseSums(int index, std::span<const Candidate> candidates) const {
+    if (candidates.empty()) return {};
     std::vector<uint16_t> weights;
     weights.reserve(candidates.size() * args_.head.width);
     for (const Candidate& candidate : candidates) {
       const uint16_t* from = args_.head.row(candidate.token);
       weights.insert(weights.end(), from, from + args_.head.width);
     }
-    float sums[kCandidatesPerTask];
+    std::vector<float> sums(candidates.size());
     GemmArgs gemm = args_.dense();
     gemm.a = args_.hidden_row(index);
     gemm.b = weights.data();
-    gemm.c = sums;
+    gemm.c = sums.data();
     gemm.m = gemm.row_capacity = 1;
     gemm.n = gemm.c_stride = std::ssize(candidates);
     ThreadPool this_thread(1);
     GemmOnCpu(gemm, this_thread);
-
-    Row& row = rows_[index];
-    const RowOptions options(args_, args_.sample.params[index]);
-    for (size_t i = 0; i < candidates.size(); ++i) {
-      // An edited token may be listed twice, and then another thread may have it too.
-      std::atomic_ref(args_.sums(index)[candidates[i].token])
-          .store(sums[i], std::memory_order_relaxed);
-      if (candidates[i].IsWitness(args_, options, row.bar, sums[i])) ++row.witnesses;
-    }
+    return sums;
   }
 
   const ScreenArgs& args_;
   ThreadPool& pool_;
   const Format format_;
-  const int bits_;  // Fewer save nothing here. They give the candidates that a GPU would have.
+  const int
+      bits_;  // Fewer save nothing here. They give about the candidates that a GPU would have.
+  const int64_t limit_;
+  const int trial_tasks_;
+  const int trial_segments_;
   std::vector<Row> rows_;
   std::vector<int16_t> hidden_codes_;
 };
@@ -214,8 +288,14 @@ class Launch {
 // The thresholds come from screen_cpu_bench. With more rows, or a head that fits in cache, the
 // GEMM is not short of memory bandwidth, and integers are no quicker to multiply.
 bool ScreenPaysOnCpu(const ScreenedHead& head, std::span<const RowParams> rows) {
-  return rows.size() <= 4 && head.width >= 512 && head.tokens * head.width >= int64_t{16} << 20 &&
-         screen::LikelyToScreen(head, rows);
+  const auto count = std::ssize(rows);
+  // The trial's bar comes from k different segments.
+  const auto has_bar = [&](const RowParams& row) {
+    return screen::HasMinP(row) || 3 * screen::ScreenedTopK(row) <= head.format().segments();
+  };
+  return count <= 4 && std::ranges::all_of(rows, has_bar) && head.tokens >= 32000 &&
+         head.width >= 512 &&
+         screen::LikelyToScreen(head, rows, screen::CandidateLimitOnCpu(head, count));
 }
 
 void BuildScreenOnCpu(const BuildScreenArgs& args, ThreadPool& pool) {
@@ -239,11 +319,16 @@ void BuildScreenOnCpu(const BuildScreenArgs& args, ThreadPool& pool) {
 void ScreenOnCpu(const ScreenArgs& args, ThreadPool& pool) {
   if (args.rows() == 0) return;
   screen::Launch launch(args, pool);
-  const bool screened = launch.Prepare() && launch.FindCandidates() && launch.Score();
-  if (!screened) GemmOnCpu(args.dense(), pool);
+  const int64_t served = launch.Run();
+  GemmArgs rest = args.dense();
+  rest.b = args.head.row(served);
+  rest.c = args.sums(0) + served;
+  rest.n -= served;
+  if (rest.n > 0) GemmOnCpu(rest, pool);
   for (int row = 0; row < args.rows(); ++row) {
-    args.reports[row] = {launch.candidates(row), screened ? 0 : 1};
+    args.reports[row] = {launch.candidates(row), rest.n > 0 ? 1 : 0};
   }
+  SampleOnCpu(args.sample, pool);
 }
 
 }  // namespace warpline::kernels

@@ -1,10 +1,13 @@
 #include "kernels/screen/cuda.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/status.h"
 #include "kernels/gemm/mma/gemm.h"
+#include "kernels/sampling/cuda.h"
+#include "kernels/screen/cuda/budget.h"
 #include "kernels/screen/cuda/launch.h"
 #include "kernels/screen/forecast.h"
 
@@ -20,17 +23,24 @@ std::span<const RowParams> HostRows(const SampleArgs& args) {
 
 Workspace::Workspace(const ScreenArgs& args, void* memory)
     : quads(*std::ranges::lower_bound(kQuadCounts, DivideUp(args.rows(), 4))),
-      bits(args.bits == 0 ? QuickestBits(args.head, HostRows(args.sample)) : args.bits) {
+      bits(args.bits == 0 ? QuickestBits(args.head, HostRows(args.sample)) : args.bits),
+      short_bounds(WantsShortBounds(args.head, HostRows(args.sample))) {
   const auto take = [&]<typename T>(T*& array, int64_t count) {
     if (memory != nullptr) array = reinterpret_cast<T*>(static_cast<std::byte*>(memory) + bytes);
     bytes += RoundUp(count * sizeof(T), 256);
   };
   const Format format = args.head.format();
   take(progress, 1);
+  take(for_sampler, 0);
+  const int64_t least_bytes = bytes + CudaSampler::kWorkspaceBytes;
   take(hidden_codes, format.chunks() * quads * kQuadChunkBytes);
   take(group_guesses, args.rows() * kGroups);
   take(segment_uppers, args.rows() * format.segments());
   take(plain, args.rows() * format.segments());
+  take(survivors, args.rows() * kMostSurvivors);
+  take(listed_sums, short_bounds ? kMostListingBlocks * kMostCandidates : 0);
+  take(listed_counts, kMostListingBlocks);
+  bytes = std::max(bytes, least_bytes);
 }
 
 namespace {
@@ -42,18 +52,19 @@ absl::Status CheckShape(const ScreenedHead& head) {
       " rows, whose length is a multiple of 8 up to ", kMaxScreenedWidth));
 }
 
-// Whether Rough has warp-group products on the current device.
-bool OnHopper() {
+// Of the current device's compute capability, or 0 if there is no device.
+int CurrentMajor() {
   int device = 0;
   int major = 0;
-  return cudaGetDevice(&device) == cudaSuccess &&
-         cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess &&
-         major == 9;
+  if (cudaGetDevice(&device) != cudaSuccess) return 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  return major;
 }
 
 class DeviceScreen final : public CudaScreen {
  public:
-  DeviceScreen(const DeviceLimits& limits, const MmaGemm& gemm) : limits_(limits), gemm_(gemm) {}
+  DeviceScreen(const Gpu& gpu, const MmaGemm& gemm, std::unique_ptr<CudaSampler> sampler)
+      : gpu_(gpu), gemm_(gemm), sampler_(std::move(sampler)) {}
 
   absl::Status Build(const BuildScreenArgs& args, cudaStream_t stream) const override {
     WARPLINE_RETURN_IF_ERROR(CheckShape(args.head));
@@ -75,14 +86,18 @@ class DeviceScreen final : public CudaScreen {
     if (args.rows() == 0) return absl::OkStatus();
     const Workspace workspace(args, memory);
     WARPLINE_RETURN_IF_CUDA_ERROR(LaunchPrepare(args, workspace, stream));
-    WARPLINE_RETURN_IF_CUDA_ERROR(LaunchRough(args, workspace, limits_, stream));
-    WARPLINE_RETURN_IF_CUDA_ERROR(LaunchExact(args, workspace, limits_, stream));
-    return gemm_.RunIf(&workspace.progress->needs_dense, args.dense(), stream);
+    WARPLINE_RETURN_IF_CUDA_ERROR(LaunchRough(args, workspace, gpu_, stream));
+    WARPLINE_RETURN_IF_CUDA_ERROR(LaunchExact(args, workspace, gpu_, stream));
+    WARPLINE_RETURN_IF_ERROR(gemm_.RunIf(&workspace.progress->needs_dense, args.dense(), stream));
+    SampleArgs sample = args.sample;
+    sample.only_if = &workspace.progress->needs_sampler;
+    return sampler_->Run(sample, workspace.for_sampler, stream);
   }
 
  private:
-  const DeviceLimits limits_;
+  const Gpu gpu_;
   const MmaGemm gemm_;
+  const std::unique_ptr<CudaSampler> sampler_;
 };
 
 }  // namespace
@@ -92,27 +107,29 @@ int64_t CudaScreen::WorkspaceBytes(const ScreenArgs& args) {
   return screen::Workspace(args, nullptr).bytes;
 }
 
-// The thresholds come from screen_gpu.py on an H200. The screen adds about 10 µs to a launch, and
-// more with more rows. On smaller heads it saves little, and falling back would take over 1.7 times
-// as long as the dense path.
 bool CudaScreen::Pays(const ScreenedHead& head, std::span<const RowParams> rows) {
+  static constexpr RowParams kCheapest[] = {{.top_k = 1}};
+  if (rows.empty()) rows = kCheapest;
   if (!screen::LikelyToScreen(head, rows)) return false;
-  const int64_t mebiweights = head.tokens * head.width >> 20;
-  if (rows.size() <= 16) return mebiweights >= 64;
-  if (rows.size() <= 32) return mebiweights >= 128;
-  if (!screen::OnHopper()) return false;
-  // On a narrow head, writing so many rows of bounds takes a third as long as reading all 8 bits.
-  if (screen::QuickestBits(head, rows) < screen::kCodeBits) return mebiweights >= 128;
-  return mebiweights >= 256 && head.width >= 2048;
+  const int major = screen::CurrentMajor();
+  // Without Hopper's warp-group products, more rows might not keep up with memory.
+  if (rows.size() > 16 && major != 9) return false;
+  // The guesses that set the bars have to be checked within the allowance.
+  int guesses = 0;
+  for (const RowParams& row : rows) guesses += std::max(screen::ScreenedTopK(row), 1);
+  const int bits = screen::QuickestBits(head, rows);
+  return screen::AffordableCandidates(head, rows.size(), bits, major) >= guesses;
 }
 
 absl::StatusOr<std::unique_ptr<CudaScreen>> CudaScreen::Create() {
   WARPLINE_ASSIGN_OR_RETURN(const DeviceLimits limits, CurrentDeviceLimits());
   WARPLINE_ASSIGN_OR_RETURN(const MmaGemm gemm, MmaGemm::Create(limits));
+  WARPLINE_ASSIGN_OR_RETURN(auto sampler, CudaSampler::Create());
+  const screen::Gpu gpu = {limits, screen::CurrentMajor()};
   WARPLINE_RETURN_IF_CUDA_ERROR(screen::LoadRounding());
-  WARPLINE_RETURN_IF_CUDA_ERROR(screen::LoadRough(limits));
-  WARPLINE_RETURN_IF_CUDA_ERROR(screen::LoadExact());
-  return std::make_unique<screen::DeviceScreen>(limits, gemm);
+  WARPLINE_RETURN_IF_CUDA_ERROR(screen::LoadRough(gpu));
+  WARPLINE_RETURN_IF_CUDA_ERROR(screen::LoadExact(gpu));
+  return std::make_unique<screen::DeviceScreen>(gpu, gemm, std::move(sampler));
 }
 
 }  // namespace warpline::kernels

@@ -17,12 +17,13 @@ namespace warpline::kernels {
 class CudaScreen {
  public:
   // Enough for any launch. CudaGemm's workspace is larger, and the two may share it.
-  static constexpr int64_t kMaxWorkspaceBytes = int64_t{20} << 20;
+  static constexpr int64_t kMaxWorkspaceBytes = int64_t{24} << 20;
 
   // Enough for one launch.
   static int64_t WorkspaceBytes(const ScreenArgs& args);
 
-  // Whether the screen should be quicker than the GEMM for these rows. It reads only the head's
+  // Whether the screen should be quicker than the GEMM for these rows, and take at most 1.7 times
+  // as long if it falls back. With no rows, whether that holds for any. It reads only the head's
   // shape.
   static bool Pays(const ScreenedHead& head, std::span<const RowParams> rows);
 

@@ -36,7 +36,8 @@ inline double ExpectedCandidates(const ScreenedHead& head, std::span<const RowPa
 }
 
 // Whether the shape and the options let a launch get by without the dense path, on a usual head.
-inline bool LikelyToScreen(const ScreenedHead& head, std::span<const RowParams> rows) {
+inline bool LikelyToScreen(const ScreenedHead& head, std::span<const RowParams> rows,
+                           int64_t candidate_limit = kMaxVocabulary) {
   if (!CanScreen(head.tokens, head.width) || rows.size() > kMaxScreenedRows) return false;
   for (const RowParams& row : rows) {
     if (!ScreenServes(row)) return false;
@@ -44,7 +45,17 @@ inline bool LikelyToScreen(const ScreenedHead& head, std::span<const RowParams> 
     if (!HasMinP(row) && 2 * ScreenedTopK(row) > head.format().segments()) return false;
   }
   // Near the limit little is saved, and chance may take a launch over it.
-  return rows.empty() || ExpectedCandidates(head, rows, kCodeBits) <= 0.75 * CandidateLimit(head);
+  return rows.empty() || ExpectedCandidates(head, rows, kCodeBits) <=
+                             0.75 * std::min<int64_t>(candidate_limit, CandidateLimit(head));
+}
+
+// Whether a GPU should write only 16 bits of each bound. That pays once the whole ones would crowd
+// its L2 cache, unless the sampler is then likely to need a row of f32.
+inline bool WantsShortBounds(const ScreenedHead& head, std::span<const RowParams> rows) {
+  return rows.size() > 8 && std::ssize(rows) * head.tokens >= 2'400'000 &&
+         std::ranges::all_of(rows, [](const RowParams& row) {
+           return WantsOnlyToken(row) && (HasMinP(row) || ScreenedTopK(row) <= 100);
+         });
 }
 
 // The bits with which a GPU should finish soonest. If it is not told the rows, it plays safe.
@@ -52,7 +63,7 @@ inline int QuickestBits(const ScreenedHead& head, std::span<const RowParams> row
   if (rows.empty()) return kCodeBits;
   // Scattered rows of 16 bits are slower to read than the screen. With more hidden rows they count
   // for more still, since all wait for the one that has the most.
-  const int64_t per_candidate = 32 + std::ssize(rows);
+  const int64_t per_candidate = 32 + std::ssize(rows) / 4;
   const auto cost = [&](int bits) {
     return head.tokens * bits + per_candidate * ExpectedCandidates(head, rows, bits);
   };

@@ -92,14 +92,13 @@ std::vector<Command> RowJob::Stage(Batch& batch, const Buffers& buffers) {
   args.top_stride = layout.top_stride;
   args.lists = reinterpret_cast<TokenLogprob*>(buffers.output.host + layout.lists);
   auto* reports = reinterpret_cast<ScreenReport*>(buffers.output.host + layout.reports);
-  source_.AddLogitsStage(batch, buffers, reports, args, commands);
-  commands.emplace_back(args);
+  source_.AddKernels(batch, buffers, reports, args, commands);
   return commands;
 }
 
 void RowJob::Collect(Batch& batch, const Buffers& buffers) {
   const Layout layout = LayOut(batch);
-  source_.FinishLogitsStage(
+  source_.FinishKernels(
       batch, reinterpret_cast<const ScreenReport*>(buffers.output.host + layout.reports));
   const auto* results = reinterpret_cast<const RowResult*>(buffers.output.host);
   const auto* top = reinterpret_cast<const TokenLogprob*>(buffers.output.host + layout.top);

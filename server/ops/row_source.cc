@@ -27,9 +27,9 @@ RowCost RowSource::CostPerRow() const {
           .work = head->rows * head->columns};
 }
 
-void RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
-                               kernels::ScreenReport* reports, kernels::SampleArgs& args,
-                               std::vector<Command>& commands) const {
+void RowSource::AddKernels(const Batch& batch, const Buffers& buffers,
+                           kernels::ScreenReport* reports, kernels::SampleArgs args,
+                           std::vector<Command>& commands) const {
   reports->candidates = kNotScreened;
   args.kind = kind;
   args.rows = batch.rows;
@@ -38,6 +38,7 @@ void RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
     args.dtype = input.dtype;
     args.input = buffers.input.device;
     args.row_stride = args.vocabulary;
+    commands.emplace_back(args);
     return;
   }
   const kernels::GemmArgs sums = SumsInScratch(*head, batch, buffers);
@@ -50,10 +51,11 @@ void RowSource::AddLogitsStage(const Batch& batch, const Buffers& buffers,
     commands.emplace_back(kernels::ScreenArgs{*screen, sums.a, args, reports});
   } else {
     commands.emplace_back(sums);
+    commands.emplace_back(args);
   }
 }
 
-void RowSource::FinishLogitsStage(const Batch& batch, const kernels::ScreenReport* reports) const {
+void RowSource::FinishKernels(const Batch& batch, const kernels::ScreenReport* reports) const {
   if (reports->candidates == kNotScreened) return;
   screens->Learn(*head, {reports, static_cast<size_t>(batch.rows)});
 }

@@ -30,13 +30,13 @@ struct RowSource {
   // Of the rows alone.
   RowCost CostPerRow() const;
 
-  // For a batch whose staged rows start the input buffer, and `args` with its options. Fills in the
-  // rows of `args`, and adds what makes logits of them to `commands`. `reports` is room for one a
-  // row in the host's output buffer.
-  void AddLogitsStage(const Batch& batch, const Buffers& buffers, kernels::ScreenReport* reports,
-                      kernels::SampleArgs& args, std::vector<Command>& commands) const;
+  // For a batch whose staged rows start the input buffer, and `args` with its options. Adds
+  // the kernels that make logits of the rows and sample them to `commands`. `reports` is room for
+  // one a row in the host's output buffer.
+  void AddKernels(const Batch& batch, const Buffers& buffers, kernels::ScreenReport* reports,
+                  kernels::SampleArgs args, std::vector<Command>& commands) const;
   // Once those commands have run.
-  void FinishLogitsStage(const Batch& batch, const kernels::ScreenReport* reports) const;
+  void FinishKernels(const Batch& batch, const kernels::ScreenReport* reports) const;
 
   // Such as "has a NaN".
   const char* Reason(kernels::RowStatus status) const;

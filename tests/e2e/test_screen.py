@@ -9,8 +9,8 @@ import pytest
 from harness import backend, wait_until
 from raw import MIB, Code, assert_recovered, connect, fails, normal, pb, put, tensor
 
-# The smallest head for which a screen pays, on each back end.
-TOKENS, WIDTH = (131072 if backend() == "cuda" else 32768), 512
+# About the smallest head for which a screen pays, on each back end.
+TOKENS, WIDTH = (262144, 640) if backend() == "cuda" else (32768, 512)
 HEAD_BYTES = TOKENS * WIDTH * 2
 HIDDEN = normal(1, 4, WIDTH)
 PROCESSED = {"logprobs": 5, "logprobs_mode": pb.LOGPROBS_MODE_PROCESSED}

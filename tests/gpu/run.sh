@@ -25,7 +25,7 @@ list_sanitizer() {
     echo "$check/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingGives*:*EdgesOfTiles/CudaOwn*:*Empty*/CudaOwn*'"
     echo "$check/head_test --gtest_brief=1 --gtest_filter='*Writes*/Cuda'"
     echo "$check/sampling_test --gtest_brief=1 --gtest_filter='*EveryPath*'"
-    echo "$check/screen_test --gtest_brief=1 --gtest_filter='*EveryBatchSize*/Cuda:*FallsBack*/Cuda'"
+    echo "$check/screen_test --gtest_brief=1 --gtest_filter='*EveryBatchSize*/Cuda:*FallsBack*/Cuda:*.Draws*/Cuda'"
   done
 }
 

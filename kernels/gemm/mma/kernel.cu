@@ -85,6 +85,7 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + Copier::kWarps) * kWarpSize
   if (tile_row >= p.m) return;
   if constexpr (kConditional) {
 #if __CUDA_ARCH__ >= 900
+    cudaTriggerProgrammaticLaunchCompletion();
     cudaGridDependencySynchronize();
 #endif
     if (*p.only_if == 0) return;

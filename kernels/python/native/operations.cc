@@ -92,7 +92,7 @@ class Scratch {
   float* sums = nullptr;
 };
 
-// Makes the rows of `args` from the launch's hidden states.
+// Makes the rows of `args` from the launch's hidden states, and samples them.
 absl::Status RunHead(const RowsCall& call, const Scratch& scratch, Device& device,
                      kernels::SampleArgs& args) {
   const Head& head = *call.head;
@@ -106,7 +106,9 @@ absl::Status RunHead(const RowsCall& call, const Scratch& scratch, Device& devic
   const bool screens = head.weights.screen != nullptr &&
                        (head.always_screen ? kernels::screen::LikelyToScreen(head.weights, rows)
                                            : device.ScreenPays(head.weights, rows));
-  return screens ? device.Screen({head.weights, sums.a, args, scratch.reports}) : device.Gemm(sums);
+  if (screens) return device.Screen({head.weights, sums.a, args, scratch.reports});
+  WARPLINE_RETURN_IF_ERROR(device.Gemm(sums));
+  return device.Sample(args);
 }
 
 absl::Status RunLaunch(const RowsCall& call, const Scratch& scratch, Device& device) {
@@ -126,8 +128,7 @@ absl::Status RunLaunch(const RowsCall& call, const Scratch& scratch, Device& dev
                               .top = launch.top,
                               .top_stride = call.outputs.top.places,
                               .lists = launch.lists};
-  if (call.head) WARPLINE_RETURN_IF_ERROR(RunHead(call, scratch, device, args));
-  WARPLINE_RETURN_IF_ERROR(device.Sample(args));
+  WARPLINE_RETURN_IF_ERROR(call.head ? RunHead(call, scratch, device, args) : device.Sample(args));
   return device.Finish(call, launch);
 }
 

@@ -1,47 +1,38 @@
-// Finds a row's candidates and writes their dense sums. Several blocks share a row. Each works out
-// the bar for itself, which is quicker than being told, and then looks after every n-th segment:
-// likely tokens tend to be neighbours. No block waits for another.
+// Finds a row's candidates, writes their dense sums, and draws its token. Several blocks share a
+// row, and none waits for another: whichever ends last gives the verdict and draws.
 #include <algorithm>
-#include <array>
 
 #include "kernels/screen/bar.h"
+#include "kernels/screen/cuda/budget.h"
+#include "kernels/screen/cuda/draw.cuh"
 #include "kernels/screen/cuda/launch.h"
 #include "kernels/screen/cuda/score.cuh"
+#include "kernels/screen/cuda/search.cuh"
 
 namespace warpline::kernels::screen {
 namespace {
 
-constexpr int kResident = 2;           // Blocks to a multiprocessor.
-constexpr int kMostCandidates = 1024;  // Of a block.
-constexpr int kFewestBlocks = 4;       // For a row.
+constexpr int kMostResident = 2;  // Blocks to a multiprocessor.
+constexpr int kFewestBlocks = 4;  // For a row.
 constexpr int kMostBlocks = 128;
-constexpr int kMostSegments = kMaxVocabulary / kSegmentTokens / kFewestBlocks;  // Of a block.
 
-// The k-th guess is found to three bytes of four, which lowers it by at most 2^-15 of its size.
-constexpr int kDigits = 3;
-constexpr int kBins = 256;
+static_assert(kMaxVocabulary / kSegmentTokens / kMostSegments * kMaxScreenedRows <=
+              kMostListingBlocks);
 
-// What a block needs only until it has its candidates.
-struct Search {
-  // A spare bin takes the values that an earlier digit has ruled out, which saves a branch.
-  alignas(16) uint32_t histograms[kDigits][kBins + 4];
-  // The workspace's words for the block's segments.
-  float uppers[kMostSegments];
-  uint32_t plain[kMostSegments];
-  uint16_t live[kMostSegments];  // Indices of those that may hold a candidate.
+// The start of a block's shared memory. The hidden row follows, and then room that serves in turn
+// as a SearchRoom, as a SliceRing for each warp that scores, and as a DrawRoom.
+struct alignas(16) Header {
+  Candidates candidates;
+  uint64_t first_word;
+  int witnesses;
+  bool draws;
 };
 
-// A block's shared memory. The hidden row follows.
-struct alignas(16) Memory {
-  union {
-    Search search;
-    SliceRing rings[kWarps];
-  };
-  Candidate candidates[kMostCandidates];
-  uint32_t best_guess;
-  int live_count;
-  int candidate_count;
-  int witness_count;
+// How a launch is laid out.
+struct Plan {
+  int room_at;    // In shared memory.
+  int scorers;    // Warps.
+  int unhurried;  // With up to so many candidates, a block scores them all at once.
 };
 
 // What a row's blocks have found. They add it up as one 64-bit integer.
@@ -52,251 +43,121 @@ struct Tally {
   uint64_t gave_up : 8;
 };
 
-using FourFloats = std::array<float, 4>;
-
-__device__ FourFloats LoadFour(const float* aligned) {
-  const float4 four = *reinterpret_cast<const float4*>(aligned);
-  return {four.x, four.y, four.z, four.w};
+// Returns the new total.
+__device__ Tally AddTo(unsigned long long& total, uint32_t candidates, uint32_t witnesses,
+                       bool gave_up) {
+  const auto own = BitCast<uint64_t>(Tally{candidates, witnesses, 1, gave_up ? 1U : 0U});
+  return BitCast<Tally>(atomicAdd(&total, own) + own);
 }
 
-// One block's work on one row.
-class RowBlock {
+__device__ int BlockNumber() { return blockIdx.y * gridDim.x + blockIdx.x; }
+
+// Scores a block's candidates.
+template <DType kOperand>
+class Scorer {
  public:
-  __device__ RowBlock(const ScreenArgs& args, const Workspace& workspace, const RowParams& params,
-                      Memory& memory)
+  __device__ Scorer(const ScreenArgs& args, const Workspace& workspace, const RowParams& params,
+                    const Plan& plan, const Bar& bar, Header& header, SliceRing* rings)
       : args_(args),
         workspace_(workspace),
-        params_(params),
         options_(args, params),
-        memory_(memory),
-        segments_(args.head.format().segments()),
-        own_segments_((segments_ - blockIdx.x + gridDim.x - 1) / gridDim.x) {}
+        plan_(plan),
+        bar_(bar),
+        header_(header),
+        rings_(rings),
+        lists_survivors_(WantsOnlyToken(params)) {}
 
-  // Also starts copying what Collect needs to know about the block's segments.
-  __device__ Bar FindBar() {
-    uint32_t guesses[kGroups / kThreads];
-#pragma unroll
-    for (int i = 0; i < kGroups / kThreads; ++i) {
-      guesses[i] = workspace_.group_guesses[row() * kGroups + i * kThreads + threadIdx.x];
-    }
-    // Copies need no registers, so any number are under way at once.
-#pragma unroll 1
-    for (int i = threadIdx.x; i < own_segments_; i += kThreads) {
-      const int at = row() * segments_ + Segment(i);
-      ptx::CopyWord(ptx::SharedAddress(memory_.search.uppers + i), workspace_.segment_uppers + at);
-      if (!HasMaskOrEdits(params_)) continue;
-      ptx::CopyWord(ptx::SharedAddress(memory_.search.plain + i), workspace_.plain + at);
-    }
-    ptx::CommitPieces();
-    uint32_t best = 0;
-    for (const uint32_t guess : guesses) best = max(best, guess);
-    best = __reduce_max_sync(~0U, best);
-    if (lane() == 0) atomicMax(&memory_.best_guess, best);
-    const int k = ScreenedTopK(params_);
-    if (k <= 1) __syncthreads();
-    const uint32_t kth = k <= 1 ? memory_.best_guess : KthLargest(guesses, k);
-    return options_.ChooseBar(sampling::FromOrdered(memory_.best_guess),
-                              sampling::FromOrdered(kth));
-  }
-
-  // Lists the block's candidates and returns their count. It may stop once they do not fit.
-  __device__ int Collect(const Bar& bar) {
-    ptx::WaitForPieces<0>();
-#pragma unroll 1
-    for (int i = threadIdx.x; i < own_segments_; i += kThreads) {
-      if (!bar.Passes(options_.Value(memory_.search.uppers[i], Plain(i) != 0))) continue;
-      memory_.search.live[atomicAdd(&memory_.live_count, 1)] = i;
-    }
-    __syncthreads();
-    CollectFromSegments(bar);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < params_.edit_count; i += kThreads) {
-      const TokenEdit edit = options_.edit(i);
-      if (edit.token / kSegmentTokens % gridDim.x != blockIdx.x) continue;
-      if (bar.Passes(options_.EditedValue(args_.sums(row())[edit.token], edit))) {
-        Add({edit.token, i});
-      }
-    }
-    __syncthreads();
-    return memory_.candidate_count;
-  }
-
-  // Writes the dense sums and counts the witnesses. Returns false if this warp left some undone,
+  // Takes the candidates from `begin` to below `end`. Returns false if this warp left some undone,
   // because the dense path will run anyway.
-  template <DType kOperand>
-  __device__ bool Score(const Bar& bar, int count, const uint4* hidden) {
+  __device__ bool Score(int begin, int end) const {
     const int warp = ptx::Uniform(threadIdx.x / kWarpSize);
-    for (int first = warp * kScoredAtOnce; first < count; first += kWarps * kScoredAtOnce) {
-      const int size = min(kScoredAtOnce, count - first);
+    const int lane = threadIdx.x % kWarpSize;
+    if (warp >= plan_.scorers) return true;
+    for (int first = begin + warp * kScoredAtOnce; first < end;
+         first += plan_.scorers * kScoredAtOnce) {
+      const int size = min(kScoredAtOnce, end - first);
+      const Candidate candidate = header_.candidates[first + min(lane, size - 1)];
       float sum = 0;
-      if (!ScoreCandidates<kOperand>(args_.head, hidden, memory_.candidates + first, size,
-                                     &workspace_.progress->needs_dense, memory_.rings[warp], sum)) {
+      if (!ScoreTokens<kOperand>(args_.head, reinterpret_cast<const uint4*>(&header_ + 1),
+                                 candidate.token, size, &workspace_.progress->needs_dense,
+                                 rings_[warp], sum)) {
         return false;
       }
-      if (lane() >= size) continue;
-      const Candidate candidate = memory_.candidates[first + lane()];
-      args_.sums(row())[candidate.token] = sum;
-      if (candidate.IsWitness(args_, options_, bar, sum)) atomicAdd(&memory_.witness_count, 1);
+      if (lane < size) Record(first + lane, candidate, sum);
     }
     return true;
   }
 
-  // For one thread. The row's last block to get here gives the verdict.
-  __device__ void Report(const Bar& bar, int count, bool gave_up) const {
-    const auto own = BitCast<uint64_t>(Tally{static_cast<uint64_t>(count),
-                                             static_cast<uint64_t>(memory_.witness_count), 1,
-                                             gave_up ? 1U : 0U});
-    const auto all = BitCast<Tally>(atomicAdd(workspace_.progress->tallies + row(), own) + own);
-    if (all.blocks < gridDim.x) return;
-    const bool falls_back = all.gave_up > 0 || static_cast<int>(all.witnesses) < bar.witnesses;
-    if (falls_back) workspace_.progress->needs_dense = 1;
-    args_.reports[row()] = {static_cast<int32_t>(all.candidates), falls_back ? 1 : 0};
-  }
-
  private:
-  __device__ static int row() { return blockIdx.y; }
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int Segment(int index) { return blockIdx.x + index * gridDim.x; }
-
-  __device__ uint32_t Plain(int index) const {
-    return HasMaskOrEdits(params_) ? memory_.search.plain[index] : ~0U;
-  }
-
-  // Returns whether it fitted.
-  __device__ bool Add(const Candidate& candidate) {
-    const int slot = atomicAdd(&memory_.candidate_count, 1);
-    if (slot < kMostCandidates) memory_.candidates[slot] = candidate;
-    return slot < kMostCandidates;
-  }
-
-  // A radix selection, of which every warp follows every step.
-  template <int kCount>
-  __device__ uint32_t KthLargest(const uint32_t (&values)[kCount], uint32_t k) {
-    uint32_t prefix = 0;
-#pragma unroll 1
-    for (int digit = 0; digit < kDigits; ++digit) {
-      const int shift = 24 - 8 * digit;
-      uint32_t* histogram = memory_.search.histograms[digit];
-      for (const uint32_t value : values) {
-        atomicAdd(histogram + min((value >> shift) - prefix * kBins, kBins), 1);
-      }
-      __syncthreads();
-
-      // A lane has eight bins. It counts the values in them and in all higher ones.
-      constexpr int kOwn = kBins / kWarpSize;
-      uint32_t bins[kOwn];
-      uint32_t own = 0;
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) own += bins[i] = histogram[lane() * kOwn + i];
-      uint32_t reached = own;
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const uint32_t higher = __shfl_down_sync(~0U, reached, distance);
-        if (lane() + distance < kWarpSize) reached += higher;
-      }
-      const int owner = __popc(__ballot_sync(~0U, reached >= k)) - 1;
-      uint32_t above = reached - own;
-      int bin = kOwn - 1;
-#pragma unroll
-      for (int i = kOwn - 1; i > 0; --i) {
-        if (bin != i || above + bins[i] >= k) continue;
-        above += bins[i];
-        --bin;
-      }
-      prefix = prefix * kBins + owner * kOwn + __shfl_sync(~0U, bin, owner);
-      k -= __shfl_sync(~0U, above, owner);
+  __device__ void Record(int index, const Candidate& candidate, float sum) const {
+    const int row = blockIdx.y;
+    if (workspace_.short_bounds) {
+      workspace_.listed_sums[BlockNumber() * kMostCandidates + index] = {candidate.token, sum};
+    } else {
+      args_.sums(row)[candidate.token] = sum;
     }
-    return prefix << (32 - 8 * kDigits);
-  }
-
-  // Eight lanes take a segment, and have two on their way from memory.
-  __device__ void CollectFromSegments(const Bar& bar) {
-    constexpr int kAtOnce = 2;  // The last loop relies on this.
-    constexpr int kAbreast = kThreads / 8;
-    const int count = memory_.live_count;
-    const int tokens = args_.head.tokens;
-    const int offset = threadIdx.x % 8 * 4;
-    bool fits = true;
-    for (int first = threadIdx.x / 8; first < count && fits; first += kAtOnce * kAbreast) {
-      int starts[kAtOnce];
-      FourFloats sums[kAtOnce] = {};
-      FourFloats biases[kAtOnce] = {};
-      uint32_t plain[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int index = memory_.search.live[min(first + i * kAbreast, count - 1)];
-        starts[i] =
-            first + i * kAbreast < count ? Segment(index) * kSegmentTokens + offset : tokens;
-        plain[i] = Plain(index) >> offset;
-        if (starts[i] >= tokens) continue;
-        sums[i] = LoadFour(args_.sums(row()) + starts[i]);
-        const float* bias = args_.sample.head.bias;
-        if (bias != nullptr) biases[i] = LoadFour(bias + starts[i]);
-      }
-      uint32_t passing = 0;
-#pragma unroll
-      for (int i = 0; i < 4 * kAtOnce; ++i) {
-        const float biased_sum = sums[i / 4][i % 4] + biases[i / 4][i % 4];
-        const bool passes =
-            bar.Passes(options_.Value(biased_sum, (plain[i / 4] >> i % 4 & 1) != 0));
-        if (passes && starts[i / 4] + i % 4 < tokens) passing |= 1 << i;
-      }
-      for (; passing != 0; passing &= passing - 1) {
-        const int i = __ffs(passing) - 1;
-        const bool is_plain = ((i < 4 ? plain[0] : plain[1]) >> i % 4 & 1) != 0;
-        fits = Add({(i < 4 ? starts[0] : starts[1]) + i % 4,
-                    is_plain ? Candidate::kPlain : Candidate::kNotPlain});
-      }
-    }
+    const float value = options_.ValueOf(candidate, sum);
+    if (value >= bar_.witnessed) atomicAdd(&header_.witnesses, 1);
+    if (!lists_survivors_ || !bar_.Passes(value)) return;
+    const int slot = atomicAdd(workspace_.progress->survivor_counts + row, 1);
+    if (slot >= kMostSurvivors) return;
+    // A NaN may have either sign. As infinity it ranks first, and the row is seen to be bad.
+    workspace_.survivors[row * kMostSurvivors + slot] =
+        sampling::MakeKey(fminf(value, INFINITY), candidate.token);
   }
 
   const ScreenArgs& args_;
   const Workspace& workspace_;
-  const RowParams& params_;
   const RowOptions options_;
-  Memory& memory_;
-  const int segments_;
-  const int own_segments_;
+  const Plan& plan_;
+  const Bar& bar_;
+  Header& header_;
+  SliceRing* rings_;
+  const bool lists_survivors_;
 };
 
 template <DType kOperand>
 __global__ __launch_bounds__(kThreads,
-                             kResident) void Exact(const __grid_constant__ ScreenArgs args,
-                                                   const __grid_constant__ Workspace workspace) {
-  extern __shared__ __align__(16) char bytes[];
-  Memory& memory = *reinterpret_cast<Memory*>(bytes);
-  auto* hidden = reinterpret_cast<uint4*>(bytes + sizeof(Memory));
+                             kMostResident) void Exact(const __grid_constant__ ScreenArgs args,
+                                                       const __grid_constant__ Workspace workspace,
+                                                       const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(16) char memory[];
+  Header& header = *reinterpret_cast<Header*>(memory);
+  void* room = memory + plan.room_at;
   Progress& progress = *workspace.progress;
   const int row = blockIdx.y;
 
   // Start, while Rough may still be running. Collect waits for the hidden row's copy.
-  cudaTriggerProgrammaticLaunchCompletion();
+  ptx::LetNextKernelStart();
   const RowParams params = args.sample.params[row];
   const int pieces = args.head.width / kPieceColumns;
   for (int i = threadIdx.x; i < HiddenPieces(args.head.width); i += kThreads) {
-    ptx::CopyPiece(ptx::SharedAddress(hidden + i),
+    ptx::CopyPiece(ptx::SharedAddress(reinterpret_cast<uint4*>(&header + 1) + i),
                    args.hidden_row(row) + min(i, pieces - 1) * kPieceColumns, i < pieces);
   }
-  for (auto& histogram : memory.search.histograms) histogram[threadIdx.x] = 0;
+  static_cast<SearchRoom*>(room)->Clear();
   if (threadIdx.x == 0) {
-    memory.best_guess = memory.live_count = memory.candidate_count = memory.witness_count = 0;
+    header.candidates.urgent = header.candidates.others = header.witnesses = 0;
+    header.first_word = sampling::FirstWord(params);
   }
-  RowBlock block(args, workspace, params, memory);
+  Search search(args, workspace, params, *static_cast<SearchRoom*>(room));
   __syncthreads();
-  cudaGridDependencySynchronize();
+  ptx::WaitForLastKernel();
 
-  // If Rough did not run, the bar is nonsense, but waiting to learn that would delay every launch.
+  // Search. If Rough did not run the bar is nonsense, but waiting to learn that would delay every
+  // launch.
   const bool usable = threadIdx.x >= args.rows() || progress.factors[threadIdx.x].usable();
-  const Bar bar = block.FindBar();
+  const RowBounds bounds = {args.sums(row), progress.factors[row].base, workspace.short_bounds};
+  const Bar bar = search.FindBar();
   if (__syncthreads_and(usable) == 0) {
     ptx::WaitForPieces<0>();
     if (threadIdx.x > 0 || blockIdx.x > 0) return;
-    progress.needs_dense = 1;
+    progress.FallBack();
     args.reports[row] = {.candidates = 0, .fell_back = 1};
     return;
   }
-
-  const int count = block.Collect(bar);
+  search.Collect(bar, bounds, header.candidates);
+  const int count = header.candidates.size();
   // A block with twice its share of the launch's limit need not wait to hear from the others.
   const bool scores =
       count <= min(kMostCandidates, static_cast<int>(2 * CandidateLimit(args.head) / gridDim.x));
@@ -304,15 +165,84 @@ __global__ __launch_bounds__(kThreads,
   // The last warp is the likeliest to have nothing to score.
   if (threadIdx.x == kThreads - 1 && count > 0) {
     done &= atomicAdd(&progress.candidates, count) + count <= CandidateLimit(args.head);
-    if (!done) progress.needs_dense = 1;
+    if (!done) progress.FallBack();
   }
-  if (scores) done &= block.Score<kOperand>(bar, count, hidden);
+
+  // Score. With many candidates the urgent ones have the memory to themselves at first, so that a
+  // wrong guess is found before much time is lost.
+  const Scorer<kOperand> scorer(args, workspace, params, plan, bar, header,
+                                static_cast<SliceRing*>(room));
+  int begin = 0;
+#pragma unroll 1  // So that the long code of Score appears once.
+  for (bool urgent = count > plan.unhurried; scores; urgent = false) {
+    const int first_few = RoundUp(max(header.candidates.urgent, plan.unhurried / 2), kScoredAtOnce);
+    const int end = urgent ? min(count, first_few) : count;
+    done &= scorer.Score(begin, end);
+    if (!urgent) break;
+    begin = end;
+    __syncthreads();
+    if (threadIdx.x == kThreads - 1) {
+      const Tally all =
+          AddTo(progress.urgent_tallies[row], 0, atomicAdd(&header.witnesses, 0), false);
+      if (all.blocks == gridDim.x && static_cast<int>(all.witnesses) < bar.witnesses) {
+        done = false;
+        progress.FallBack();
+      }
+    }
+    __syncwarp();
+  }
   const bool gave_up = __syncthreads_and(done) == 0;
-  if (threadIdx.x == 0) block.Report(bar, count, gave_up);
+
+  // Give the verdict.
+  DrawRoom& draw_room = *static_cast<DrawRoom*>(room);
+  draw_room.Clear();
+  if (threadIdx.x == 0) {
+    if (workspace.short_bounds) workspace.listed_counts[BlockNumber()] = count;
+    __threadfence();  // The row's last block will read this one's survivors.
+    const Tally all = AddTo(progress.tallies[row], count, header.witnesses, gave_up);
+    header.draws = false;
+    if (all.blocks == gridDim.x) {
+      __threadfence();
+      const bool falls_back = all.gave_up > 0 || static_cast<int>(all.witnesses) < bar.witnesses;
+      if (falls_back) progress.FallBack();
+      args.reports[row] = {static_cast<int32_t>(all.candidates), falls_back ? 1 : 0};
+      header.draws = !falls_back && WantsOnlyToken(params);
+      if (!header.draws) progress.needs_sampler = 1;
+    }
+  }
+  __syncthreads();
+  if (!header.draws) return;
+
+  // Draw.
+  const int token = DrawSurvivor(workspace, row, params, header.first_word, draw_room);
+  if (threadIdx.x > 0) return;
+  if (token < 0) {
+    progress.needs_sampler = 1;
+  } else {
+    args.sample.results[row].token = token;
+    args.sample.results[row].status = RowStatus::kOk;
+  }
 }
 
-constexpr int SharedBytes(int64_t width) {
-  return sizeof(Memory) + HiddenPieces(width) * sizeof(uint4);
+// Follows Exact after short bounds, with the same grid. Should the sampler be needed without the
+// GEMM, this gives it rows of f32: the candidates' sums, and -inf for tokens that cannot matter.
+__global__ __launch_bounds__(kThreads) void Fill(const __grid_constant__ ScreenArgs args,
+                                                 const __grid_constant__ Workspace workspace) {
+  ptx::LetNextKernelStart();
+  ptx::WaitForLastKernel();
+  if (workspace.progress->needs_sampler == 0 || workspace.progress->needs_dense != 0) return;
+  constexpr int kLanes = kSegmentTokens / 4;  // For a segment.
+  float* sums = args.sums(blockIdx.y);
+  for (int token = (threadIdx.x / kLanes * gridDim.x + blockIdx.x) * kSegmentTokens +
+                   threadIdx.x % kLanes * 4;
+       token < args.head.tokens; token += kThreads / kLanes * gridDim.x * kSegmentTokens) {
+    *reinterpret_cast<float4*>(sums + token) = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < workspace.listed_counts[BlockNumber()]; i += kThreads) {
+    const TokenSum listed = workspace.listed_sums[BlockNumber() * kMostCandidates + i];
+    sums[listed.token] = listed.sum;
+  }
 }
 
 auto KernelFor(DType dtype) {
@@ -321,21 +251,35 @@ auto KernelFor(DType dtype) {
 
 }  // namespace
 
-cudaError_t LoadExact() {
+cudaError_t LoadExact(const Gpu& gpu) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
-    const cudaError_t error = LoadKernel(KernelFor(dtype), SharedBytes(kMaxScreenedWidth));
-    if (error != cudaSuccess) return error;
+    if (const cudaError_t error = LoadKernel(KernelFor(dtype), gpu.shared_bytes)) return error;
   }
-  return cudaSuccess;
+  return LoadKernel(Fill, 0);
 }
 
-cudaError_t LaunchExact(const ScreenArgs& args, const Workspace& workspace,
-                        const DeviceLimits& limits, cudaStream_t stream) {
-  const int blocks =
-      std::clamp(kResident * limits.multiprocessors / args.rows(), kFewestBlocks, kMostBlocks);
-  const EarlyLaunch launch(dim3(blocks, args.rows()), kThreads, SharedBytes(args.head.width),
-                           stream);
-  return cudaLaunchKernelEx(&launch.config, KernelFor(args.head.dtype), args, workspace);
+cudaError_t LaunchExact(const ScreenArgs& args, const Workspace& workspace, const Gpu& gpu,
+                        cudaStream_t stream) {
+  Plan plan = {};
+  plan.room_at = sizeof(Header) + HiddenPieces(args.head.width) * sizeof(uint4);
+  plan.scorers = std::min<int>(kWarps, (gpu.shared_bytes - plan.room_at) / sizeof(SliceRing));
+  const int bytes = plan.room_at + std::max({sizeof(SearchRoom), sizeof(DrawRoom),
+                                             plan.scorers * sizeof(SliceRing)});
+  // CUDA keeps 1 KiB of a multiprocessor's shared memory for each block.
+  const int resident = std::min(kMostResident, (gpu.shared_bytes + 1024) / (bytes + 1024));
+  const int fewest =
+      std::max<int>(kFewestBlocks, DivideUp(args.head.format().segments(), kMostSegments));
+  const int in_all = std::min(resident * gpu.multiprocessors, kMostListingBlocks);
+  const int blocks = std::clamp(in_all / args.rows(), fewest, kMostBlocks);
+  // By chance, some blocks have a few more than their share.
+  const int affordable = AffordableCandidates(args.head, args.rows(), workspace.bits, gpu.major);
+  plan.unhurried = affordable / (blocks * args.rows()) + kScoredAtOnce;
+  const EarlyLaunch launch(gpu, dim3(blocks, args.rows()), kThreads, bytes, stream);
+  const cudaError_t error =
+      cudaLaunchKernelEx(&launch.config, KernelFor(args.head.dtype), args, workspace, plan);
+  if (error != cudaSuccess || !workspace.short_bounds) return error;
+  const EarlyLaunch fill(gpu, dim3(blocks, args.rows()), kThreads, 0, stream);
+  return cudaLaunchKernelEx(&fill.config, Fill, args, workspace);
 }
 
 }  // namespace warpline::kernels::screen

@@ -13,7 +13,7 @@ template <int kQuads>
 class Products {
  public:
   // `planes` is the lane's 16 bytes of the first plane. Both operands are in shared memory,
-  // which the copy engine may overwrite once this returns.
+  // which the loader may overwrite once this returns.
   __device__ void AddChunk(const uint4* planes, int bits, uint32_t hidden) {
     Words packed[4];
 #pragma unroll

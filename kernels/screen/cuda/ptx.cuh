@@ -16,25 +16,49 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Where a launch allows it, a kernel starts once the one before it has called the first of these.
+// The second waits until that one has ended. Before compute capability 9.0, kernels never overlap.
+__device__ inline void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ inline void WaitForLastKernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// For copies of bytes that are read once. They are the first to leave L2, so the others stay.
+__device__ inline uint64_t ReadOncePolicy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Has the copy engine copy a multiple of 16 bytes. They count towards `barrier`.
 __device__ inline void CopyBytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          to),
       "l"(from), "r"(bytes), "r"(barrier)
       : "memory");
 }
 
-// The same for bytes that are read once. They are the first to leave L2, so the others stay.
-__device__ inline void CopyBytesOnce(uint32_t to, const void* from, uint32_t bytes,
-                                     uint32_t barrier) {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+__device__ inline void CopyBytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
+                                 uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+__device__ inline void CopyPiece(uint32_t to, const void* from, bool wanted, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
+               : "memory");
 }
 
 __device__ inline void CopyWord(uint32_t to, const void* from) {

@@ -1,5 +1,5 @@
 // How the screen reaches a block of Rough. The block works in rounds, each of which takes a tile or
-// two. The copy engine keeps a ring of their chunks in shared memory full, and runs on from one
+// two. One warp keeps a ring of their chunks in shared memory full, and runs on from one
 // round into the next.
 #ifndef WARPLINE_KERNELS_SCREEN_CUDA_RING_CUH_
 #define WARPLINE_KERNELS_SCREEN_CUDA_RING_CUH_
@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "kernels/screen/cuda/launch.h"
+#include "kernels/screen/cuda/loader.cuh"
 #include "kernels/screen/cuda/ptx.cuh"
 
 namespace warpline::kernels::screen {
@@ -22,11 +23,11 @@ struct Round {
 
 // Deals the tiles out to the blocks, in one of two ways.
 //
-// With few rows, memory sets the pace, and it serves some multiprocessors a third faster than
+// With up to 32 rows, memory sets the pace, and it serves some multiprocessors a third faster than
 // others. So a block draws the number of its next round when it needs one. A block's last two
 // rounds or so have a single tile, so that the blocks end together.
 //
-// With many rows, a single tile takes nearly as long as a whole round. So each block has an even
+// With more, a single tile takes nearly as long as a whole round. So each block has an even
 // share, and starts with its odd tile if it has one, so that not all write their bounds at once.
 class Schedule {
  public:
@@ -42,9 +43,10 @@ class Schedule {
     return even_shares_ ? OfShare(blockIdx.x * tiles_ / blocks_) : Numbered(blockIdx.x);
   }
 
+  // For the lanes that load.
   __device__ Round After(const Round& round, uint32_t* tickets) const {
-    return even_shares_ ? OfShare(round.first + round.tiles)
-                        : Numbered(blocks_ + atomicAdd(tickets, 1));
+    if (even_shares_) return OfShare(round.first + round.tiles);
+    return Numbered(blocks_ + loader::FromLeader(loader::Leads() ? atomicAdd(tickets, 1) : 0));
   }
 
  private:
@@ -113,7 +115,7 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-// Fills the ring. For one thread.
+// Fills the ring. For the lanes that load.
 class Copier {
  public:
   __device__ Copier(const ScreenArgs& args, const Workspace& workspace, const Stages& stages)
@@ -126,17 +128,17 @@ class Copier {
 #pragma unroll 1
     for (int tile = 0; tile < round.tiles; ++tile) {
       const int64_t index = (round.first + tile) * chunks_ + chunk;
-      ptx::CopyBytesOnce(ptx::SharedAddress(ring.codes(tile)), codes_ + index * kTileChunkBytes,
-                         stages_.tile_bytes, ring.full());
+      loader::Copy(ptx::SharedAddress(ring.codes(tile)), codes_ + index * kTileChunkBytes,
+                   stages_.tile_bytes, ring.full(), ptx::ReadOncePolicy());
     }
   }
 
-  // Also tells the barrier how many bytes the whole stage has.
+  // Comes after CopyCodes, and completes the stage.
   __device__ void CopyHiddenCodes(const Ring& ring, const Round& round, int chunk) const {
-    if (chunk == 0) ring.round() = round;
-    ptx::ArriveExpecting(ring.full(), round.tiles * stages_.tile_bytes + stages_.hidden_bytes);
-    ptx::CopyBytes(ring.hidden_codes(), workspace_.hidden_codes + chunk * stages_.hidden_bytes,
-                   stages_.hidden_bytes, ring.full());
+    if (chunk == 0 && loader::Leads()) ring.round() = round;
+    loader::Copy(ring.hidden_codes(), workspace_.hidden_codes + chunk * stages_.hidden_bytes,
+                 stages_.hidden_bytes, ring.full());
+    loader::EndPhase(ring.full(), round.tiles * stages_.tile_bytes + stages_.hidden_bytes);
   }
 
   // Copies `round` from `chunk` on, and then every round that the block draws.
@@ -144,14 +146,15 @@ class Copier {
     for (; round.tiles > 0; chunk = 0) {
       for (; chunk < chunks_; ++chunk, ring.Advance()) {
         ptx::Wait(ring.free(), ring.parity() ^ 1);
-        CopyHiddenCodes(ring, round, chunk);
         CopyCodes(ring, round, chunk);
+        CopyHiddenCodes(ring, round, chunk);
       }
       round = schedule.After(round, &workspace_.progress->tickets);
     }
     ptx::Wait(ring.free(), ring.parity() ^ 1);
-    ring.round() = round;
-    ptx::Arrive(ring.full());
+    if (loader::Leads()) ring.round() = round;
+    loader::EndPhase(ring.full(), 0);
+    loader::Finish();
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/screen/bar.h"
+#include "kernels/screen/cuda/bounds.cuh"
 #include "kernels/screen/cuda/launch.h"
 #include "kernels/screen/cuda/products.cuh"
 #include "kernels/screen/cuda/ring.cuh"
@@ -58,29 +59,37 @@ class LaneTokens {
     }
   }
 
-  // Writes the bounds, and the segment's best ones.
+  // Writes the bounds, and the segment's best ones. kSimple says that there is no bias, mask or
+  // edit, which saves a quarter of the work.
+  template <bool kSimple, bool kShort>
   __device__ void Finish(const Products<kQuads>& products) const {
     const uint32_t present = TokensPresent(args_.head, segment_);
     const int rows = first() < args_.head.tokens ? args_.rows() : 0;
-    float* to = args_.sums(RowIn(0)) + first();
+    float* room = args_.sums(RowIn(0));
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       SegmentBest bests[kQuads / kOwnRows];
 #pragma unroll
-      for (int i = 0; i < kQuads / kOwnRows; ++i, to += 4 * args_.sample.row_stride) {
+      for (int i = 0; i < kQuads / kOwnRows; ++i, room += 4 * args_.sample.row_stride) {
         const int quad = 8 * own + i;
         const RowFactors factors = header_.factors[RowIn(quad)];
-        const uint32_t plain = __shfl_sync(~0U, plain_[own] & present, RowIn(i)) >> 4 * turn();
-        float uppers[4];
+        // Tokens that fill up a segment copy its last, so only a mask or an edit sets them apart.
+        const uint32_t plain =
+            kSimple ? ~0U : __shfl_sync(~0U, plain_[own] & present, RowIn(i)) >> 4 * turn();
+        FourFloats uppers;
 #pragma unroll
         for (int token = 0; token < 4; ++token) {
           const Estimate estimate =
               EstimateSum(products.Of(token, quad), BitCast<TokenNorms>(norms_[token]), factors);
           uppers[token] = estimate.upper;
-          bests[i].Add(estimate, biases_[token], (plain >> token & 1) != 0);
+          if constexpr (kSimple) {
+            bests[i].Add(SegmentBest{estimate.upper, estimate.guess});
+          } else {
+            bests[i].Add(estimate, biases_[token], (plain >> token & 1) != 0);
+          }
         }
         if (RowIn(quad) < rows) {
-          *reinterpret_cast<float4*>(to) = {uppers[0], uppers[1], uppers[2], uppers[3]};
+          RowBounds{room, factors.base, kShort}.Store(first(), uppers);
         }
       }
       const SegmentBest best = JoinLanes(bests);
@@ -119,6 +128,9 @@ constexpr int BlockThreads(int quads) {
   return kThreads + (MovesRegisters(quads) ? 4 : 1) * kWarpSize;
 }
 
+// WantsShortBounds needs over eight rows.
+constexpr int kFewestQuadsIfShort = 4;
+
 template <int kQuads>
 __global__ __launch_bounds__(BlockThreads(kQuads),
                              1) void Rough(const __grid_constant__ ScreenArgs args,
@@ -141,19 +153,27 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
   };
 
   // Start. The screen does not depend on Prepare, so its first chunks load while that runs.
-  cudaTriggerProgrammaticLaunchCompletion();
-  if (warp == kWarps && ptx::Elect()) {
-    for (uint64_t& barrier : header.full) ptx::InitBarrier(ptx::SharedAddress(&barrier), 1);
-    for (uint64_t& barrier : header.free) ptx::InitBarrier(ptx::SharedAddress(&barrier), kThreads);
-    ptx::PublishBarriers();
-    for_early_chunks([&](const Ring& at, int chunk) { copier.CopyCodes(at, first_round, chunk); });
+  ptx::LetNextKernelStart();
+  if (warp == kWarps) {
+    if (ptx::Elect()) {
+      for (int i = 0; i < kMostStages; ++i) {
+        ptx::InitBarrier(ptx::SharedAddress(header.full + i), loader::kArrivals);
+        ptx::InitBarrier(ptx::SharedAddress(header.free + i), kThreads);
+      }
+      ptx::PublishBarriers();
+    }
+    __syncwarp();
+    if (loader::TakesPart()) {
+      for_early_chunks(
+          [&](const Ring& at, int chunk) { copier.CopyCodes(at, first_round, chunk); });
+    }
   }
   const bool has_row = threadIdx.x < args.rows();
   if (threadIdx.x < kMaxScreenedRows) {
     header.has_edits[threadIdx.x] = has_row && HasMaskOrEdits(args.sample.params[threadIdx.x]);
   }
-  cudaGridDependencySynchronize();
-  if (warp == kWarps && ptx::Elect()) {
+  ptx::WaitForLastKernel();
+  if (warp == kWarps && loader::TakesPart()) {
     for_early_chunks(
         [&](const Ring& at, int chunk) { copier.CopyHiddenCodes(at, first_round, chunk); });
   }
@@ -169,7 +189,7 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
   // Copy.
   if (warp >= kWarps) {
     if constexpr (MovesRegisters(kQuads)) ptx::KeepOnlyRegisters<40>();
-    if (warp > kWarps || !ptx::Elect()) return;
+    if (warp > kWarps || !loader::TakesPart()) return;
     copier.CopyTheRest(for_early_chunks([](const Ring&, int) {}), first_round, early_chunks,
                        schedule);
     return;
@@ -178,6 +198,10 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
   // Multiply. A warp with no segment in a round still keeps in step.
   if constexpr (MovesRegisters(kQuads)) ptx::TakeRegisters<232>();
   const int tile = warp / kTileSegments;
+  const int lane = threadIdx.x % kWarpSize;
+  const bool simple =
+      args.sample.head.bias == nullptr &&
+      !__any_sync(~0U, header.has_edits[lane] || header.has_edits[kWarpSize + lane]);
   while (true) {
     ptx::Wait(ring.full(), ring.parity());
     const Round round = {ptx::Uniform(ring.round().first), ptx::Uniform(ring.round().tiles)};
@@ -194,7 +218,14 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
       }
       ptx::Arrive(ring.free());
     }
-    if (has_tile && segment < format.segments()) tokens.Finish(products);
+    if (!has_tile || segment >= format.segments()) continue;
+    if (kQuads < kFewestQuadsIfShort || !workspace.short_bounds) {
+      tokens.template Finish</*kSimple=*/false, /*kShort=*/false>(products);
+    } else if (simple) {
+      tokens.template Finish</*kSimple=*/true, /*kShort=*/true>(products);
+    } else {
+      tokens.template Finish</*kSimple=*/false, /*kShort=*/true>(products);
+    }
   }
 }
 
@@ -207,25 +238,26 @@ constexpr auto kKernels = Kernels(std::make_index_sequence<std::size(kQuadCounts
 
 }  // namespace
 
-cudaError_t LoadRough(const DeviceLimits& limits) {
+cudaError_t LoadRough(const Gpu& gpu) {
   for (const auto kernel : kKernels) {
-    if (const cudaError_t error = LoadKernel(kernel, limits.shared_bytes)) return error;
+    if (const cudaError_t error = LoadKernel(kernel, gpu.shared_bytes)) return error;
   }
   return cudaSuccess;
 }
 
-cudaError_t LaunchRough(const ScreenArgs& args, const Workspace& workspace,
-                        const DeviceLimits& limits, cudaStream_t stream) {
+cudaError_t LaunchRough(const ScreenArgs& args, const Workspace& workspace, const Gpu& gpu,
+                        cudaStream_t stream) {
   Stages stages = {.tile_bytes = workspace.bits * kPlaneBytes,
                    .hidden_bytes = workspace.quads * kQuadChunkBytes};
   const bool many_rows = workspace.quads >= 8;
   // With fewer rows a shorter ring will do. That leaves room for a block of Prepare on the same
   // multiprocessor, and with up to four rows for one of Exact.
   const int wanted = many_rows ? INT_MAX : workspace.quads > 1 ? 180 << 10 : 120 << 10;
-  const int room = std::min<int>(wanted, limits.shared_bytes - sizeof(Header));
+  const int room = std::min<int>(wanted, gpu.shared_bytes - sizeof(Header));
   stages.count = std::min(kMostStages, room / stages.bytes());
-  const Schedule schedule(args.head.format().tiles(), limits.multiprocessors, many_rows);
-  const EarlyLaunch launch(schedule.blocks(), BlockThreads(workspace.quads),
+  const Schedule schedule(args.head.format().tiles(), gpu.multiprocessors,
+                          /*even_shares=*/workspace.quads > 8);
+  const EarlyLaunch launch(gpu, schedule.blocks(), BlockThreads(workspace.quads),
                            sizeof(Header) + stages.count * stages.bytes(), stream);
   const auto kernel = std::ranges::find(kQuadCounts, workspace.quads) - kQuadCounts;
   return cudaLaunchKernelEx(&launch.config, kKernels[kernel], args, workspace, schedule, stages);

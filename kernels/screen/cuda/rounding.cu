@@ -1,4 +1,6 @@
 // The kernels that round to integers: a head once, and the hidden rows of every run.
+#include <algorithm>
+
 #include "kernels/screen/bar.h"
 #include "kernels/screen/cuda/launch.h"
 #include "kernels/screen/cuda/ptx.cuh"
@@ -111,13 +113,17 @@ __global__ __launch_bounds__(kRoundedAtOnce* kWarpSize) void RoundTokens(
   });
 }
 
-// Of Prepare: a copy of the columns, and one of the hidden row.
-constexpr int SharedBytes(int64_t width) { return width * (sizeof(Column) + sizeof(uint16_t)); }
+// Prepare copies the hidden row to shared memory, and the columns too if every GPU has room.
+constexpr int kMostCopiedColumns = 8192;
+constexpr int CopiedColumns(int64_t width) { return width <= kMostCopiedColumns ? width : 0; }
+constexpr int SharedBytes(int64_t width) {
+  return CopiedColumns(width) * sizeof(Column) + width * sizeof(uint16_t);
+}
 
 // A row has two blocks. One rounds it, and the other sets up the rest of its workspace.
 __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant__ ScreenArgs args,
                                                            const Workspace workspace) {
-  cudaTriggerProgrammaticLaunchCompletion();
+  ptx::LetNextKernelStart();
   const int row = blockIdx.x;
   const RowParams params = args.sample.params[row];
   Progress& progress = *workspace.progress;
@@ -125,16 +131,19 @@ __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant
 
   if (blockIdx.y == 0) {
     // Everything is fetched at once, since a later load would queue behind Rough's.
-    extern __shared__ __align__(16) Column columns[];
-    auto* hidden = reinterpret_cast<uint16_t*>(columns + args.head.width);
-    const auto fetch = [&]<typename T>(T* to, const T* from) {
+    extern __shared__ __align__(16) Column copied_columns[];
+    const int copied = CopiedColumns(args.head.width);
+    auto* hidden = reinterpret_cast<uint16_t*>(copied_columns + copied);
+    const auto fetch = [&]<typename T>(T* to, const T* from, int count) {
       constexpr int kInPiece = 16 / sizeof(T);
-      team.ForEach(args.head.width / kInPiece, [&](int i) {
+      team.ForEach(count / kInPiece, [&](int i) {
         ptx::CopyPiece(ptx::SharedAddress(to + i * kInPiece), from + i * kInPiece, true);
       });
     };
-    fetch(columns, args.head.format().columns(args.head.screen));
-    fetch(hidden, args.hidden_row(row));
+    const Column* columns = args.head.format().columns(args.head.screen);
+    fetch(copied_columns, columns, copied);
+    fetch(hidden, args.hidden_row(row), args.head.width);
+    if (copied > 0) columns = copied_columns;
     ptx::CommitPieces();
     ptx::WaitForPieces<0>();
     __syncthreads();
@@ -151,8 +160,10 @@ __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant
   }
 
   if (threadIdx.x == 0) {
-    progress.tallies[row] = 0;
-    if (row == 0) progress.needs_dense = progress.candidates = progress.tickets = 0;
+    progress.urgent_tallies[row] = progress.tallies[row] = progress.survivor_counts[row] = 0;
+    if (row == 0) {
+      progress.needs_dense = progress.needs_sampler = progress.candidates = progress.tickets = 0;
+    }
   }
   team.ForEach(kGroups, [&](int group) {
     workspace.group_guesses[row * kGroups + group] = sampling::Ordered(-INFINITY);
@@ -173,9 +184,11 @@ __global__ __launch_bounds__(kPrepareThreads) void Prepare(const __grid_constant
 
 cudaError_t LoadRounding() {
   if (const cudaError_t error = LoadKernel(ChooseColumns, 0)) return error;
-  if (const cudaError_t error = LoadKernel(RoundTokens, kRoundedAtOnce * kMaxScreenedWidth))
+  if (const cudaError_t error = LoadKernel(RoundTokens, kRoundedAtOnce * kMaxScreenedWidth)) {
     return error;
-  return LoadKernel(Prepare, SharedBytes(kMaxScreenedWidth));
+  }
+  return LoadKernel(Prepare,
+                    std::max(SharedBytes(kMostCopiedColumns), SharedBytes(kMaxScreenedWidth)));
 }
 
 cudaError_t LaunchChooseColumns(const ScreenedHead& head, cudaStream_t stream) {

@@ -194,18 +194,58 @@ TEST_P(Cases, FallsBackForAHiddenRowThatIsNotFiniteOrTiesEveryToken) {
 }
 
 // The last token's codes promise a sum that it does not have, so the bar made from them is too high
-// for the token that is really the best.
-TEST_P(Cases, FallsBackWhenAGuessProvesWrong) {
+// for the token that is really the best. A CPU makes its bar from the sum itself.
+TEST_P(Cases, FallsBackWhenAGuessProvesWrongOnAGpu) {
   Scene scene = LeaningWeightErrors(
-      {.dtype = DType::kBF16, .tokens = 3000, .width = 512, .rows = 1}, random_);
+      {.dtype = DType::kBF16, .tokens = 3000, .width = 512, .rows = kMaxScreenedRows}, random_);
   for (int k = 1; k < 512; ++k) {
     scene.weights[2999][k] *= 0.55F / 0.49F;
     scene.weights[2998][k] *= 0.6F / 0.45F;
   }
-  const Comparison comparison = RigOf(scene.weights).ExpectSame({scene.hidden, {.top_k = 1}});
-  EXPECT_TRUE(comparison.fell_back());
-  EXPECT_EQ(comparison.reports[0].candidates, 1);
-  EXPECT_EQ(comparison.results[0].token, 2998);
+  // With many candidates in each of a row's blocks, a GPU checks its guesses before it scores the
+  // rest.
+  for (const int copies : {0, 40}) {
+    for (int i = 0; i < copies; ++i) {
+      std::ranges::copy(scene.weights[2999], scene.weights[i * kSegmentTokens + 1].begin());
+    }
+    const Comparison comparison = RigOf(scene.weights).ExpectSame({scene.hidden, {.top_k = 1}});
+    EXPECT_EQ(comparison.fell_back(), GetParam() == Backend::kCuda);
+    EXPECT_EQ(comparison.results[0].token, 2998);
+  }
+}
+
+// The later ones pass a CPU's trial, and it then multiplies only the tokens after that in full.
+TEST_P(Cases, FallsBackForTiesAmongEarlyOrLateTokens) {
+  for (const int first : {0, kTokens / 2 + 1000}) {
+    Matrix weights = Weights();
+    Launch launch = Rows(3, {.top_k = 5, .top_logprobs = 5, .mode = LogprobsMode::kProcessed});
+    for (int token = first; token < first + 8000; ++token) {
+      std::ranges::copy(launch.hidden[1], weights[token].begin());
+    }
+    launch.Edit(0, {{.token = 9, .bias = 40}, {.token = kTokens - 9, .bias = 40}});
+    EXPECT_TRUE(RigOf(weights).ExpectSame(launch).fell_back());
+  }
+}
+
+// A GPU draws from up to 128 kept tokens itself, picks those out of up to 1,024, and leaves more to
+// the sampler. The sanitizers run this one too.
+TEST_P(Cases, DrawsFromAnyNumberOfSurvivors) {
+  Matrix weights = Weights(kTokens, 24);
+  for (int token = 0; token < 600; ++token) {
+    std::ranges::copy(weights[token % 200], weights[kTokens - 1 - token].begin());
+  }
+  Rig rig = RigOf(weights);
+  for (const RowParams& options : {RowParams{.top_k = 100, .top_p = 0.8F}, RowParams{.top_k = 120},
+                                   RowParams{.top_k = 129}, RowParams{.top_k = 300, .min_p = 0.5F},
+                                   RowParams{.min_p = 0.02F}, RowParams{.min_p = 0.007F}}) {
+    for (const int rows : {1, 2}) {
+      Launch launch = Rows(rows, options, 24);
+      launch.params[0].temperature = options.min_p > 0 ? 1 : 50;
+      launch.bits = 6;
+      launch.steps = 3;
+      EXPECT_FALSE(rig.ExpectSame(launch).fell_back());
+    }
+  }
 }
 
 // With so many tokens, each block of a GPU's dense path has several tiles.
@@ -215,6 +255,24 @@ TEST_P(Cases, FallsBackOnALargeHead) {
     EXPECT_TRUE(rig.ExpectSame(Rows(rows, {.top_p = 0.9F}, 72)).fell_back());
     ExpectScreened(rig, Rows(rows, {.top_k = 5}, 72), 30);
   }
+}
+
+// Here a GPU writes short bounds, and then finds that the last row needs the sampler. The
+// sanitizers run this one too.
+TEST_P(Cases, DrawsForALargeLaunchInWhichOneRowKeepsManyTokens) {
+  constexpr int kMany = 40001;
+  Matrix weights = Weights(kMany, 24);
+  for (int token = 0; token < kMany; ++token) weights[token][0] = -10;
+  Rig rig = RigOf(weights);
+  Launch launch = Rows(kMaxScreenedRows, {.top_k = 20}, 24);
+  ASSERT_TRUE(WantsShortBounds({.tokens = kMany}, launch.params));
+  ExpectScreened(rig, launch, 150);
+  launch.params.back() = {.min_p = 0.01F};
+  launch.Edit(0, {{.token = 5, .bias = 9}, {.token = kMany - 1, .bias = 9}});
+  for (int k = 0; k < 24; ++k) launch.hidden[kMaxScreenedRows - 1][k] = 0.8F;
+  const Comparison comparison = rig.ExpectSame(launch);
+  EXPECT_FALSE(comparison.fell_back());
+  EXPECT_GT(comparison.reports.back().candidates, 200);
 }
 
 TEST_P(Cases, TheScreenDoesNotDependOnHowItsBuildingIsCut) {
@@ -241,10 +299,10 @@ TEST(GpuScreen, LeavesLargeBatchesAndSmallHeadsToTheDensePath) {
     return CudaScreen::Pays({.tokens = tokens, .width = width},
                             std::vector(rows, RowParams{.top_k = k}));
   };
-  EXPECT_TRUE(pays(151936, 1024, 32, 50));
+  EXPECT_TRUE(pays(151936, 1024, 16, 50));
   EXPECT_TRUE(pays(128256, 4096, 1, kMaxScreenedTopK));
   EXPECT_FALSE(pays(128256, 4096, 16, kMaxScreenedTopK));
-  EXPECT_FALSE(pays(151936, 1024, kMaxScreenedRows, 50));
+  EXPECT_FALSE(pays(65536, 1024, 16, 50));
   EXPECT_FALSE(pays(128256, 4096, kMaxScreenedRows + 1, 1));
   EXPECT_FALSE(pays(50257, 768, 1, 1));
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/screen/forecast.h"
 #include "tensor/half.h"
 #include "tests/kernels/screen/heads.h"
 #include "tests/kernels/screen/rig.h"
@@ -10,7 +11,7 @@
 namespace warpline::kernels::screen {
 namespace {
 
-RowParams RandomOptions(int tokens, Random& random) {
+RowParams RandomOptions(int tokens, bool only_token, Random& random) {
   RowParams row = {.seed = static_cast<uint64_t>(random.Below(1000)),
                    .top_k = std::min(random.Pick({0, 1, 2, 5, 20, 50, 2000}), tokens - 1),
                    .top_p = random.Pick({1.0F, 1.0F, 0.9F, 0.3F, 0.0F}),
@@ -25,7 +26,10 @@ RowParams RandomOptions(int tokens, Random& random) {
                    .mode = LogprobsMode::kProcessed,
                    .list_size = random.Pick({-1, 0, 64})};
   if (!ScreenServes(row)) row.min_p = 0.1F;
-  if (random.OneIn(5)) {
+  if (only_token) {
+    row.task = RowTask::kDraw;
+    row.top_logprobs = row.list_size = -1;
+  } else if (random.OneIn(5)) {
     row.task = RowTask::kTop;
     row.top_logprobs = -1;
     row.list_size = random.Pick({1, 10, 70});
@@ -33,10 +37,11 @@ RowParams RandomOptions(int tokens, Random& random) {
   return row;
 }
 
-Launch RandomLaunch(const Matrix& hidden, int tokens, Random& random) {
+// If all rows want `only_tokens`, a GPU draws them without the sampler.
+Launch RandomLaunch(const Matrix& hidden, int tokens, bool only_tokens, Random& random) {
   Launch launch(hidden, {});
   for (int row = 0; row < hidden.rows; ++row) {
-    launch.params[row] = RandomOptions(tokens, random);
+    launch.params[row] = RandomOptions(tokens, only_tokens, random);
     if (random.OneIn(3)) {
       launch.Allow(row, tokens, random.Tokens(random.Pick({0, 1, 5, 100, tokens}), tokens));
     }
@@ -75,7 +80,7 @@ TEST_P(Property, EveryAnswerHasTheDenseBits) {
       const Scene scene = family.make(shape, random);
       Rig rig(GetParam(), shape.dtype, scene.weights);
       for (int i = 0; i < kLaunches; ++i) {
-        Launch launch = RandomLaunch(scene.hidden, shape.tokens, random);
+        Launch launch = RandomLaunch(scene.hidden, shape.tokens, i % 2 == 0, random);
         launch.bits = i == 0 ? 0 : shape.bits;
         const Comparison comparison = rig.ExpectSame(launch);
         if (!comparison.fell_back() && comparison.most_candidates() < shape.tokens / 2) ++screened;
@@ -95,7 +100,7 @@ TEST_P(Property, NoRowChangesAnothersAnswer) {
   Rig rig(GetParam(), DType::kBF16, random.Gaussian(kTokens, kWidth, 0.25F));
   int screened = 0;
   for (const int rows : {3, 8, 13, 30, 47, kMaxScreenedRows}) {
-    Launch launch = RandomLaunch(random.Gaussian(rows, kWidth), kTokens, random);
+    Launch launch = RandomLaunch(random.Gaussian(rows, kWidth), kTokens, rows % 2 == 0, random);
     launch.scale = 1;
     launch.cap = 0;
     launch.bits = kEachBits[rows % kBitChoices];
@@ -118,6 +123,35 @@ TEST_P(Property, NoRowChangesAnothersAnswer) {
     EXPECT_EQ(bits_of(beside_bad_row.results[row]), wanted);
   }
   EXPECT_GE(screened, 4);
+}
+
+// Only launches as large as these get short bounds. In some, every row has a small k, so that no
+// other row can have the sampler mend its token.
+TEST(GpuProperty, ShortBoundsChangeNoAnswer) {
+  WARPLINE_NEEDS_GPU();
+  uint32_t seed = 0;
+  int screened = 0;
+  for (const Family& family : Families()) {
+    for (const int rows : {16, 29, kMaxScreenedRows}) {
+      SCOPED_TRACE(::testing::Message() << family.name << ", seed " << ++seed);
+      Random random(seed);
+      const Shape shape = {.dtype = random.Pick({DType::kF16, DType::kBF16}),
+                           .tokens = 2'400'000 / rows + 3,
+                           .width = 24,
+                           .rows = rows};
+      const Scene scene = family.make(shape, random);
+      Rig rig(Backend::kCuda, shape.dtype, scene.weights, shape.tokens);
+      Launch mixed = RandomLaunch(scene.hidden, shape.tokens, /*only_tokens=*/true, random);
+      for (RowParams& row : mixed.params) row.top_k = std::min(row.top_k, 50);
+      Launch small_k = mixed;
+      for (RowParams& row : small_k.params) row.top_k = std::max(row.top_k, 3);
+      for (const Launch& launch : {mixed, small_k, Launch(scene.hidden, {.top_k = 7})}) {
+        ASSERT_TRUE(WantsShortBounds({.tokens = shape.tokens}, launch.params));
+        if (!rig.ExpectSame(launch).fell_back()) ++screened;
+      }
+    }
+  }
+  EXPECT_GE(screened, seed);
 }
 
 // Tensor cores drop a product's low bits, so with one giant product first and many small ones of

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/screen/forecast.h"
 #include "tensor/half.h"
 #include "tests/kernels/screen/device.h"
 
@@ -34,9 +35,9 @@ std::vector<uint16_t> Round(DType dtype, const Matrix& matrix) {
   return bits;
 }
 
-// Runs the sampler at a step. `args` has its inputs.
+// Has `run` sample at a step. `args` has its inputs.
 std::vector<Answer> Answers(Device& device, SampleArgs args, std::vector<RowParams> params,
-                            int step) {
+                            int step, const std::function<void(const SampleArgs&)>& run) {
   // A row's top log-probabilities and its list are neighbours.
   int places = kMaxTopLogprobs;
   for (const RowParams& row : params) places = std::max(places, kMaxTopLogprobs + row.list_size);
@@ -45,14 +46,14 @@ std::vector<Answer> Answers(Device& device, SampleArgs args, std::vector<RowPara
     params[row].first_listed = row * places + kMaxTopLogprobs;
   }
   const auto on_device = device.Upload(params);
-  const auto results = device.Upload(std::vector<RowResult>(args.rows));
+  const auto results = device.Upload(std::vector<RowResult>(args.rows, {-2, RowStatus::kNegative}));
   const auto lists = device.Upload(std::vector<TokenLogprob>(args.rows * places));
   args.params = on_device.get();
   args.host_params = params.data();
   args.results = results.get();
   args.top = args.lists = lists.get();
   args.top_stride = places;
-  device.Run(args);
+  run(args);
 
   const std::vector<TokenLogprob> all_places = device.Download(lists.get(), args.rows * places);
   std::vector<Answer> answers;
@@ -91,7 +92,8 @@ int Comparison::most_candidates() const {
 }
 
 Rig::Rig(Backend backend, DType dtype, const Matrix& weights, int part_tokens)
-    : device_(backend == Backend::kCpu ? Device::Cpu() : Device::Cuda()),
+    : backend_(backend),
+      device_(backend == Backend::kCpu ? Device::Cpu() : Device::Cuda()),
       weights_(std::reinterpret_pointer_cast<std::byte>(device_->Upload(Round(dtype, weights)))),
       screen_(device_->Upload(
           std::vector<std::byte>(ScreenBytes(weights.rows, weights.width), std::byte{0xff}))),
@@ -110,51 +112,60 @@ Comparison Rig::Compare(const Launch& launch) {
   const int64_t written = RoundUp(head_.tokens, 4);
   const int64_t stride = written + 4;
   const auto hidden = device_->Upload(Round(head_.dtype, launch.hidden));
-  const auto params = device_->Upload(launch.params);
   const auto edits = device_->Upload(launch.edits);
   const auto masks = device_->Upload(launch.masks);
   const auto bias = device_->Upload(launch.bias);
   const auto reports = device_->Upload(std::vector<ScreenReport>(rows, {-1, -1}));
   const auto screened_sums = device_->Upload(std::vector<float>(rows * stride, kUnwritten));
   const auto dense_sums = device_->Upload(std::vector<float>(rows * stride, kUnwritten));
-  const ScreenArgs screened = {.head = head_,
-                               .hidden = hidden.get(),
-                               .sample = {.kind = InputKind::kLogits,
-                                          .input = screened_sums.get(),
-                                          .rows = rows,
-                                          .vocabulary = static_cast<int32_t>(head_.tokens),
-                                          .row_stride = stride,
-                                          .params = params.get(),
-                                          .host_params = launch.params.data(),
-                                          .edits = edits.get(),
-                                          .masks = masks.get(),
-                                          .head = {bias.get(), launch.scale, launch.cap}},
-                               .reports = reports.get(),
-                               .bits = launch.bits};
+  ScreenArgs screened = {.head = head_,
+                         .hidden = hidden.get(),
+                         .sample = {.kind = InputKind::kLogits,
+                                    .input = screened_sums.get(),
+                                    .rows = rows,
+                                    .vocabulary = static_cast<int32_t>(head_.tokens),
+                                    .row_stride = stride,
+                                    .edits = edits.get(),
+                                    .masks = masks.get(),
+                                    .head = {bias.get(), launch.scale, launch.cap}},
+                         .reports = reports.get(),
+                         .bits = launch.bits};
   ScreenArgs dense = screened;
   dense.sample.input = dense_sums.get();
-  device_->Run(screened);
   device_->Run(dense.dense());
 
-  Comparison comparison = {.reports = device_->Download(reports.get(), rows)};
-  const std::vector<float> got = device_->Download(screened_sums.get(), rows * stride);
-  const std::vector<float> wanted = device_->Download(dense_sums.get(), rows * stride);
-  for (int row = 0; row < rows; ++row) {
-    EXPECT_GE(comparison.reports[row].candidates, 0);
-    for (int64_t i = row * stride; i < row * stride + head_.tokens; ++i) {
-      const bool same = std::bit_cast<uint32_t>(got[i]) == std::bit_cast<uint32_t>(wanted[i]);
-      if (!same && !(got[i] > wanted[i] && std::isfinite(got[i]))) ++comparison.broken_bounds;
-    }
-    EXPECT_EQ(got[row * stride + written], kUnwritten);
-  }
+  Comparison comparison;
+  const auto sample = [&](const SampleArgs& args) { device_->Run(args); };
+  const auto screen = [&](const SampleArgs& args) {
+    screened.sample = args;
+    device_->Run(screened);
+  };
   for (int step = 0; step < launch.steps; ++step) {
-    const std::vector<Answer> ours = Answers(*device_, screened.sample, launch.params, step);
-    const std::vector<Answer> theirs = Answers(*device_, dense.sample, launch.params, step);
+    // A CPU's screen always ends with the sampler, so repeating only that saves time.
+    const bool repeats = backend_ == Backend::kCpu && step > 0;
+    const std::vector<Answer> ours =
+        repeats ? Answers(*device_, screened.sample, launch.params, step, sample)
+                : Answers(*device_, screened.sample, launch.params, step, screen);
+    const std::vector<Answer> theirs = Answers(*device_, dense.sample, launch.params, step, sample);
     comparison.results.clear();
     for (int row = 0; row < rows; ++row) {
       if (!ours[row].SameBits(theirs[row])) ++comparison.wrong_answers;
       comparison.results.push_back(ours[row].result);
     }
+  }
+
+  comparison.reports = device_->Download(reports.get(), rows);
+  const std::vector<float> got = device_->Download(screened_sums.get(), rows * stride);
+  const std::vector<float> wanted = device_->Download(dense_sums.get(), rows * stride);
+  // Otherwise the screen leaves each token's bound, or its sum.
+  const bool short_bounds = backend_ == Backend::kCuda && WantsShortBounds(head_, launch.params);
+  for (int row = 0; row < rows; ++row) {
+    EXPECT_GE(comparison.reports[row].candidates, 0);
+    for (int64_t i = row * stride; i < row * stride + head_.tokens && !short_bounds; ++i) {
+      const bool same = std::bit_cast<uint32_t>(got[i]) == std::bit_cast<uint32_t>(wanted[i]);
+      if (!same && !(got[i] > wanted[i] && std::isfinite(got[i]))) ++comparison.broken_bounds;
+    }
+    EXPECT_EQ(got[row * stride + written], kUnwritten);
   }
   return comparison;
 }

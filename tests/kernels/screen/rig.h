@@ -44,7 +44,7 @@ struct Launch {
   float scale = 1;
   float cap = 0;
   int bits = kCodeBits;  // As in ScreenArgs.
-  int steps = 1;         // How many times the sampler runs on the sums, each with the next `step`.
+  int steps = 1;         // How many times it runs, each with the next `step`.
 };
 
 struct Comparison {
@@ -80,6 +80,7 @@ class Rig {
   void ChangeNorms(const std::function<void(TokenNorms&)>& change);
 
  private:
+  Backend backend_;
   std::unique_ptr<Device> device_;
   std::shared_ptr<std::byte> weights_;
   std::shared_ptr<std::byte> screen_;
