@@ -2,6 +2,7 @@
 // Usage: screen_cpu_bench TOKENS WIDTH THREADS...
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <random>
 #include <span>
@@ -19,7 +20,7 @@ namespace warpline::kernels {
 namespace {
 
 constexpr int kMostRows = 4;
-constexpr int kRepeats = 5;
+constexpr int kRepeats = 9;
 
 std::vector<uint16_t> Gaussian(int64_t rows, int width, float deviation, ThreadPool& pool) {
   std::vector<uint16_t> values(rows * width);
@@ -53,10 +54,7 @@ std::pair<double, double> DenseAndScreened(const ScreenArgs& args, ThreadPool& p
       GemmOnCpu(args.dense(), pool);
       SampleOnCpu(args.sample, pool);
     }));
-    screened.push_back(Milliseconds([&] {
-      ScreenOnCpu(args, pool);
-      SampleOnCpu(args.sample, pool);
-    }));
+    screened.push_back(Milliseconds([&] { ScreenOnCpu(args, pool); }));
   }
   return {Median(dense), Median(screened)};
 }
@@ -65,7 +63,7 @@ void Compare(const ScreenedHead& head, const std::vector<uint16_t>& hidden, int 
   ThreadPool pool(threads);
   const auto tokens = static_cast<int32_t>(head.tokens);
   for (const int rows : {1, 2, kMostRows}) {
-    const std::vector<RowParams> params(rows, {.top_k = 50, .top_p = 0.9F});
+    std::vector<RowParams> params(rows, {.top_k = 50, .top_p = 0.9F});
     std::vector<float> sums(rows * RoundUp(tokens, 4));
     std::vector<RowResult> results(rows);
     std::vector<ScreenReport> reports(rows);
@@ -82,13 +80,23 @@ void Compare(const ScreenedHead& head, const std::vector<uint16_t>& hidden, int 
     const auto [dense, screened] = DenseAndScreened(args, pool);
     const ScreenReport report = reports[0];
 
-    // A row of zeros makes every token tie.
+    // A row of zeros makes every token tie. If the first half of them are banned, that comes to
+    // light only once the whole screen has been read.
     std::vector<uint16_t> with_zeros = hidden;
     std::fill_n(with_zeros.begin(), head.width, 0);
     args.hidden = with_zeros.data();
-    const auto [tied_dense, falling_back] = DenseAndScreened(args, pool);
-    std::printf("%7d  %4d  %8.2f  %11.2f  %8.2f  %20.2f  %d%s\n", threads, rows, dense, screened,
-                dense / screened, falling_back / tied_dense, report.candidates,
+    const auto defeated_over_dense = [&] {
+      const auto [tied_dense, tied_screened] = DenseAndScreened(args, pool);
+      return reports[0].fell_back != 0 ? tied_screened / tied_dense : NAN;
+    };
+    const double early = defeated_over_dense();
+    std::vector<uint32_t> mask(DivideUp(tokens, 32), ~0U);
+    std::fill_n(mask.begin(), mask.size() / 2 + 32, 0);
+    args.sample.masks = mask.data();
+    params[0].first_mask_word = 0;
+    const double late = defeated_over_dense();
+    std::printf("%7d  %4d  %8.2f  %11.2f  %8.2f  %11.2f  %16.2f  %d%s\n", threads, rows, dense,
+                screened, dense / screened, early, late, report.candidates,
                 report.fell_back != 0 ? ", fell back" : "");
   }
 }
@@ -102,7 +110,8 @@ void Run(int tokens, int width, std::span<char*> thread_counts) {
   std::printf("%d x %d: %d threads built the screen in %.0f ms\n", tokens, width, pool.threads(),
               Milliseconds([&] { BuildScreenOnCpu({head, 0, tokens}, pool); }));
   std::printf(
-      "threads  rows  dense ms  screened ms  speed-up  falling back / dense  candidates of row 0, "
+      "threads  rows  dense ms  screened ms  speed-up  tie / dense  late tie / dense  candidates "
+      "of row 0, "
       "at k = 50\n");
   for (const char* threads : thread_counts) Compare(head, hidden, std::stoi(threads));
 }

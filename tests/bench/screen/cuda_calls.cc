@@ -13,12 +13,14 @@
 
 namespace warpline::kernels {
 
+constexpr int kMostRows = 1024;
+
 struct Gpu {
   std::unique_ptr<CudaScreen> screen = CudaScreen::Create().value();
   std::unique_ptr<CudaSampler> sampler = CudaSampler::Create().value();
   std::unique_ptr<CudaGemm> gemm = CudaGemm::Create({}).value();
   DeviceMemory workspace = AllocateDevice(CudaGemm::kWorkspaceBytes).value();
-  DeviceMemory params = AllocateDevice(kMaxScreenedRows * sizeof(RowParams)).value();
+  DeviceMemory params = AllocateDevice(kMostRows * sizeof(RowParams)).value();
   std::vector<RowParams> host_params;
   const uint32_t* mask = nullptr;
   const TokenEdit* edits = nullptr;
@@ -63,7 +65,7 @@ static ScreenArgs ArgsOf(const Gpu& gpu, const Call& call) {
 // The server's GEMM may use spare rows, and screen_gpu.py leaves room for them.
 static GemmArgs GemmOf(const Gpu& gpu, const Call& call) {
   GemmArgs args = ArgsOf(gpu, call).dense();
-  args.row_capacity = 128;
+  args.row_capacity = RoundUp(call.rows, 128);
   return args;
 }
 
@@ -80,14 +82,14 @@ extern "C" void SetOptions(Gpu* gpu, int top_k, float top_p, const uint32_t* mas
                            const TokenEdit* edits, int edit_count) {
   gpu->mask = mask;
   gpu->edits = edits;
-  gpu->host_params.assign(kMaxScreenedRows, {.top_k = top_k,
-                                             .top_p = top_p,
-                                             .repetition_penalty = 1.2F,
-                                             .edit_count = edit_count,
-                                             .first_mask_word = mask == nullptr ? -1 : 0});
-  for (int row = 0; row < kMaxScreenedRows; ++row) gpu->host_params[row].row_key = row;
+  gpu->host_params.assign(kMostRows, {.top_k = top_k,
+                                      .top_p = top_p,
+                                      .repetition_penalty = 1.2F,
+                                      .edit_count = edit_count,
+                                      .first_mask_word = mask == nullptr ? -1 : 0});
+  for (int row = 0; row < kMostRows; ++row) gpu->host_params[row].row_key = row;
   Check(CudaStatus(cudaMemcpy(gpu->params.get(), gpu->host_params.data(),
-                              kMaxScreenedRows * sizeof(RowParams), cudaMemcpyDefault),
+                              kMostRows * sizeof(RowParams), cudaMemcpyDefault),
                    "cudaMemcpy"));
 }
 

@@ -19,12 +19,13 @@ from safetensors.torch import load_file
 SHAPES = ("128256x4096", "151936x1024", "262144x1152")
 HEADINGS = (
     *("Rows", "k", "Bits", "Candidates a row", "Fell back", "Reading once", "Best peer", "Peer"),
-    *("Dense", "Screened", "Peer / screened", "Dense / screened", "Dense / screened, edited"),
-    *("Falling back / dense", "Wrong guess / dense"),
+    *("Dense", "Screened", "Peer / in service", "Dense / screened", "Dense / screened, edited"),
+    *("Tie / dense", "Wrong guess / dense"),
 )
 TOP_P = 0.9
 EDITS = 1000
-SPARE_ROWS = 128
+MOST_ROWS = 1024
+MOST_SCREENED_ROWS = 64
 # Launches take turns on copies of the head that add up to this, so that none finds it in L2.
 COLD_BYTES = 1 << 30
 
@@ -80,16 +81,20 @@ class Bench:
     """One head. Each launch of a series has its own copy of it, and its own hidden rows."""
 
     def __init__(self, gpu: c_void_p, weights: torch.Tensor, hidden: torch.Tensor) -> None:
-        self.gpu, self.hidden = gpu, hidden
+        self.gpu = gpu
         self.tokens, self.width = weights.shape
         self.weights = [weights.clone() for _ in range(max(2, COLD_BYTES // weights.nbytes))]
         self.launches = max(8, len(self.weights))
+        needed = MOST_SCREENED_ROWS * self.launches + MOST_ROWS
+        self.hidden = hidden.repeat(-(-needed // len(hidden)), 1)
         size = library.BytesOfScreen(c_int64(self.tokens), c_int64(self.width))
         self.screens = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in self.weights]
-        self.sums = torch.empty(SPARE_ROWS, -(-self.tokens // 64) * 64, device="cuda")
+        self.sums = torch.empty(MOST_ROWS, -(-self.tokens // 64) * 64, device="cuda")
         words = library.BytesOfResult() // 4
-        self.results = torch.zeros(self.launches, 64, words, dtype=torch.int32, device="cuda")
-        self.reports = torch.zeros(self.launches, 64, 2, dtype=torch.int32, device="cuda")
+        self.results = torch.zeros(
+            self.launches, MOST_ROWS, words, dtype=torch.int32, device="cuda"
+        )
+        self.reports = torch.zeros(self.launches, MOST_ROWS, 2, dtype=torch.int32, device="cuda")
         self.mask = torch.randint(1 << 32, (self.tokens // 32 + 1,), device="cuda").int()
         self.edits = torch.zeros(EDITS, 4, dtype=torch.int32, device="cuda")
         self.edits[:, 0] = torch.randperm(self.tokens)[:EDITS].sort().values
@@ -99,7 +104,7 @@ class Bench:
         self.build_microseconds = build["build"]
 
     def hidden_rows(self, i: int) -> torch.Tensor:
-        return self.hidden[64 * i % len(self.hidden) :][: self.rows]
+        return self.hidden[MOST_SCREENED_ROWS * i :][: self.rows]
 
     def call(self, i: int) -> Call:
         copy = i % len(self.weights)
@@ -155,44 +160,73 @@ class Bench:
             launch(i)
         return self.results[:, : self.rows, 0].clone()
 
-    def over_dense(self, *functions: str) -> float:
-        sides = {"dense": self.ours("Gemm", "Sample"), "other": self.ours(*functions)}
+    def screened_over_dense(self) -> float:
+        sides = {"dense": self.ours("Gemm", "Sample"), "screened": self.ours("Screen")}
         times = microseconds(sides, self.launches)
-        return times["other"] / times["dense"]
+        return times["screened"] / times["dense"]
 
-    def fallback_ratio(self) -> float:
-        """Screened time over dense time, when a row of zeros makes every token tie."""
+    def defeated_over_dense(self) -> float:
+        ratio = self.screened_over_dense()
+        assert self.reports[:, 0, 1].all(), "the first row did not fall back"
+        return ratio
+
+    def with_tie(self) -> float:
+        """A row of zeros makes every token tie."""
         kept = self.hidden
         self.hidden = kept.clone()
-        self.hidden[::64] = 0
-        ratio = self.over_dense("Screen", "Sample")
-        assert self.reports[:, 0, 1].all(), "the row did not fall back"
+        self.hidden[::MOST_SCREENED_ROWS] = 0
+        ratio = self.defeated_over_dense()
         self.hidden = kept
         return ratio
 
+    def with_wrong_guess(self) -> float:
+        """The first row's best tokens change sign, but the screen still promises them."""
+        tokens = torch.cat(
+            [self.torch_mm(i)[0].topk(self.k + 200).indices for i in range(self.launches)]
+        )
+        kept = self.weights[0][tokens]
+        for weights in self.weights:
+            weights[tokens] = -kept
+        ratio = self.defeated_over_dense()
+        for weights in self.weights:
+            weights[tokens] = kept
+        return ratio
+
     def table_row(self, rows: int, k: int) -> list[str]:
+        """Up to 64 rows the screen is timed even where it would not be used."""
         self.choose(rows, k)
         bits = library.BitsInService(self.gpu, byref(self.call(0)))
-        ours = {"dense": self.ours("Gemm", "Sample"), "screened": self.ours("Screen", "Sample")}
-        wanted = self.tokens_of(ours["dense"])
-        assert (wanted >= 0).all() and self.tokens_of(ours["screened"]).equal(wanted)
-        candidates, fell_back = self.reports[:, :rows].float().mean((0, 1)).tolist()
-
         peers = self.peers()
+        ours = {"dense": self.ours("Gemm", "Sample")}
+        if rows <= MOST_SCREENED_ROWS:
+            ours["screened"] = self.ours("Screen")
         times = microseconds({**peers, "read": self.read, **ours}, self.launches)
         peer = min(peers, key=lambda name: times[name])
-        fallback = self.fallback_ratio()
-        # A wrong guess is found only after all the screen's work.
-        wrong_guess = self.over_dense("Screen", "Gemm", "Sample")
-        self.choose(rows, k, edited=True)
-        edited = 1 / self.over_dense("Screen", "Sample")
-        speed_ups = (times[name] / times["screened"] for name in (peer, "dense"))
-        return [
-            f"{rows} | {k} | {bits or 'not used'} | {candidates:.0f} | {fell_back:.0%}",
-            f"{times['read']:.1f} | {peer}",
-            *(f"{times[name]:.1f}" for name in (peer, *ours)),
-            *(f"{ratio:.2f}" for ratio in (*speed_ups, edited, fallback, wrong_guess)),
-        ]
+        cells = {
+            "Rows": rows,
+            "k": k,
+            "Bits": bits or "not used",
+            "Reading once": f"{times['read']:.1f}",
+            "Best peer": peer,
+            "Peer": f"{times[peer]:.1f}",
+            "Dense": f"{times['dense']:.1f}",
+            "Peer / in service": f"{times[peer] / times['screened' if bits else 'dense']:.2f}",
+        }
+        if "screened" in ours:
+            wanted = self.tokens_of(ours["dense"])
+            assert (wanted >= 0).all() and self.tokens_of(ours["screened"]).equal(wanted)
+            candidates, fell_back = self.reports[:, :rows].float().mean((0, 1)).tolist()
+            cells |= {
+                "Candidates a row": f"{candidates:.0f}",
+                "Fell back": f"{fell_back:.0%}",
+                "Screened": f"{times['screened']:.1f}",
+                "Dense / screened": f"{times['dense'] / times['screened']:.2f}",
+                "Tie / dense": f"{self.with_tie():.2f}",
+                "Wrong guess / dense": f"{self.with_wrong_guess():.2f}",
+            }
+            self.choose(rows, k, edited=True)
+            cells["Dense / screened, edited"] = f"{1 / self.screened_over_dense():.2f}"
+        return [str(cells.get(heading, "")) for heading in HEADINGS]
 
 
 def report(name: str, bench: Bench, batches: list[int], ks: list[int]) -> None:
@@ -213,7 +247,9 @@ def gaussian(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real", nargs="*", type=Path, help="files from real_head.py")
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32, 64])
+    parser.add_argument(
+        "--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32, 64, 128, 256, 1024]
+    )
     parser.add_argument("--ks", nargs="+", type=int, default=[1, 20, 50])
     parser.add_argument("--shapes", nargs="*", default=SHAPES, help="of Gaussian heads")
     flags = parser.parse_args()
