@@ -63,7 +63,7 @@ library() {
   python3 -m pytest -q -k cuda tests/library
   # Without PyTorch's cache, each tensor is an allocation of its own, whose edges can be checked.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 WARPLINE_CUBLAS=0 compute-sanitizer --error-exitcode 1 \
-    python3 -m pytest -q -k cuda tests/library/test_memory.py
+    python3 -m pytest -q -k cuda tests/library/test_{direct,memory}.py
 }
 
 soak() { python3 -m pytest -q -s tests/e2e/test_soak.py; }
