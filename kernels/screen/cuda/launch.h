@@ -72,7 +72,8 @@ struct Workspace {
   uint32_t* group_guesses = nullptr;  // [rows, kGroups] Ordered biased sums of plain tokens.
   float* segment_uppers = nullptr;    // [rows, segments] The largest biased upper bound.
   uint32_t* plain = nullptr;  // [rows, segments] A bit for each plain token, if the row has others.
-  uint64_t* survivors = nullptr;    // [rows, kMostSurvivors] Keys, as the sampler makes them.
+  unsigned long long* survivors =
+      nullptr;                      // [rows, kMostSurvivors] Keys, as the sampler makes them.
   TokenSum* listed_sums = nullptr;  // [kMostListingBlocks, kMostCandidates]
   int32_t* listed_counts = nullptr;
   // The sampler's workspace lies over all the arrays above but `progress`.
