@@ -50,7 +50,8 @@ class Spread {
     __syncthreads();
     ClearBins(selector_.scratch.histogram);
     if (!complete_ || count_ < k || edge.size > kMostPooled) {
-      __syncthreads();
+      // The other blocks may next add to block 0's bins, which must be clear by then.
+      Team::Sync();
       return 0;
     }
     Team& team = selector_.team;
@@ -63,9 +64,10 @@ class Spread {
     const auto pool = [&](Key key) {
       if (BinOf(key) == edge.bin) own[atomicAdd(&own_size + threadIdx.y, 1)] = key;
     };
-    if (selector_.row.own_tiles() <= kWarps) {
+    const int own_tiles = selector_.row.own_tiles();
+    if (own_tiles <= kWarps && own_ > 96 * own_tiles && !weigher_.logits) {
       // The block would wait for the warp with the most candidates, and a language model's first
-      // tiles have hundreds. Weighing a whole tile is quicker than that.
+      // tiles have hundreds. Weighing a whole tile of probabilities is quicker than that.
       selector_.row.SendTileMasses(team, weigher_, above);
 #pragma unroll 2
       for (int i = Thread(); i < own_; i += kThreads) pool(selector_.candidates[i]);
