@@ -14,7 +14,7 @@ namespace warpline::kernels::sampling {
 inline constexpr bool kHasClusters = true;
 
 // A kernel may start before the one ahead of it in the stream has ended. This waits for that one,
-// and comes before any use of global memory but a prefetch.
+// and comes before any use of global memory.
 __device__ inline void AwaitEarlierKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // The blocks among which a row's tiles are dealt. Here they are a cluster.

@@ -26,24 +26,25 @@ class TiledTokens {
   __device__ uint64_t Weigh(Key cut) {
     cut_ = cut;
     masses_ = masses_from_(cut);
-    // Each warp adds them all up for itself, which is quicker than the barriers of sharing that.
-    const int end = min((Lane() + 1) * tiles_each(), selector_.row.tiles());
-    lane_mass_ = 0;
-    lane_count_ = 0;
+    const int first = Thread() * tiles_each();
+    uint64_t mass = 0;
 #pragma unroll 1
-    for (int first = Lane() * tiles_each(); first < end; first += 5) {
-#pragma unroll
-      for (int tile = first; tile < first + 5; ++tile) {
-        const uint64_t word = tile < end ? masses_[tile] : 0;
-        lane_mass_ += MassIn(word);
-        if constexpr (kWord == TileWord::kCounted) lane_count_ += word >> kCountShift;
-      }
+    for (int tile = first; tile < min(first + tiles_each(), selector_.row.tiles()); ++tile) {
+      mass += MassOf(tile);
     }
-    return WarpSum(lane_mass_);
+    tiles_.Lay(selector_.scratch.masses, {mass});
+    return tiles_.length();
   }
 
-  // With TileWord::kCounted, how many tokens were weighed.
-  __device__ int Count() const { return WarpSum(lane_count_); }
+  // With TileWord::kCounted, how many tokens were weighed. Each warp works it out for itself.
+  __device__ int Count() const {
+    uint32_t count = 0;
+#pragma unroll 4
+    for (int tile = Lane(); tile < selector_.row.tiles(); tile += 32) {
+      count += masses_[tile] >> kCountShift;
+    }
+    return WarpSum(count);
+  }
 
   __device__ Located Locate(uint64_t mass) const {
     const Hit<uint64_t> token = Find(mass);
@@ -52,14 +53,12 @@ class TiledTokens {
 
   // The hit's index is a position in the row.
   __device__ Hit<uint64_t> Find(uint64_t mass) const {
-    // Offsets wrap around when the point lies before a lane's tiles, and so fail the test.
-    mass -= WarpPrefix(lane_mass_);
-    const int owner = __ffs(__ballot_sync(kAllLanes, mass < lane_mass_)) - 1;
-    mass = __shfl_sync(kAllLanes, mass, owner);
-    int tile = owner * tiles_each();
-    while (mass >= MassIn(masses_[tile])) mass -= MassIn(masses_[tile++]);
-
     RulerScratch<uint64_t>& scratch = selector_.scratch.masses;
+    const Hit<uint64_t> run = tiles_.Find(scratch, mass);
+    int tile = run.index * tiles_each();
+    mass = run.offset;
+    while (tiles_each() > 1 && mass >= MassOf(tile)) mass -= MassOf(tile++);
+
     const int start[] = {tile * kTile + 4 * Thread()};
     float values[1][4];
     selector_.row.LoadQuads(start, values);
@@ -74,9 +73,10 @@ class TiledTokens {
  private:
   static_assert(kTile == 4 * kThreads);
 
-  __device__ int tiles_each() const { return (selector_.row.tiles() + 31) / 32; }
+  __device__ int tiles_each() const { return (selector_.row.tiles() + kThreads - 1) / kThreads; }
 
-  __device__ static uint64_t MassIn(uint64_t word) {
+  __device__ uint64_t MassOf(int tile) const {
+    const uint64_t word = masses_[tile];
     if (kWord == TileWord::kHalves) return (word >> 32 << kLowBits) + static_cast<uint32_t>(word);
     return kWord == TileWord::kCounted ? word % (uint64_t{1} << kCountShift) : word;
   }
@@ -86,8 +86,7 @@ class TiledTokens {
   MassesFrom masses_from_;
   Key cut_;
   const uint64_t* masses_;
-  uint64_t lane_mass_;  // Of the lane's tiles_each() tiles.
-  uint32_t lane_count_;
+  Ruler<uint64_t, 1> tiles_;  // A thread's amount is that of its tiles_each() tiles.
 };
 
 template <TileWord kWord, typename RowType, typename MassesFrom>

@@ -84,11 +84,6 @@ class Selector {
     constexpr bool kWaits = kSpans == Spans::kIfAsked || RowType::kIsEdited;
     const bool carries = Thread() < sizeof(RowParams) / 4;
     const Leg leg = LegOf(launch.relay);
-    if constexpr (kWaits) row.PrefetchStart();
-    if constexpr (RowType::kIsEdited) {
-      Follow(launch.edits);
-      Follow(launch.masks);
-    }
     AwaitEarlierKernel();
     uint32_t param_word = 0;
     if (carries) {
@@ -98,7 +93,12 @@ class Selector {
     }
     ClearBins(scratch.histogram);
     if (Thread() < kLists) scratch.list_sizes[Thread()] = 0;
-    if constexpr (RowType::kIsEdited) row.ClearEditor();
+    if constexpr (kWaits) row.PrefetchStart();
+    if constexpr (RowType::kIsEdited) {
+      Follow(launch.edits);
+      Follow(launch.masks);
+      row.ClearEditor();
+    }
     // A cluster barrier invalidates L1, so wait on it before loading the row.
     Team::Meet();
     Survey survey = {};
