@@ -42,8 +42,7 @@ __device__ void HandOver(const Relay& relay, const Layout& layout, const RowType
 // Copies the scouts' spans and maxima to `spans` and on, and returns the row's range.
 __device__ inline Range TakeOver(const Relay& relay, const Layout& layout, SpanMessage* spans) {
   const char* const share = ShareOfWorkspace(relay);
-  const uint64_t range =
-      __ldcg(reinterpret_cast<const uint64_t*>(share) + (Lane() & (relay.scouts - 1)));
+  const uint2 range = __ldcg(reinterpret_cast<const uint2*>(share) + (Lane() & (relay.scouts - 1)));
   const auto* from = reinterpret_cast<const uint4*>(share + kHandoverStart);
   const int count = layout.handover_bytes() / sizeof(uint4);
   constexpr int kAtOnce = 6;

@@ -296,7 +296,7 @@ TEST(SamplingOnGpu, AGraphReplaysALaunch) {
         cudaGraph_t graph = nullptr;
         cudaGraphExec_t replay = nullptr;
         WARPLINE_RETURN_IF_CUDA_ERROR(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-        const absl::Status status = sampler->Run(args, workspace, stream);
+        absl::Status status = sampler->Run(args, workspace, stream);
         WARPLINE_RETURN_IF_CUDA_ERROR(cudaStreamEndCapture(stream, &graph));
         WARPLINE_RETURN_IF_CUDA_ERROR(cudaGraphInstantiate(&replay, graph));
         for (int i = 0; i < 2; ++i) WARPLINE_RETURN_IF_CUDA_ERROR(cudaGraphLaunch(replay, stream));
