@@ -10,6 +10,8 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      nodeSelector:
+        kubernetes.io/arch: amd64  # The image's.
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

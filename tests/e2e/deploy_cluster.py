@@ -17,7 +17,20 @@ from harness import Certificates, wait_until
 PODS = "/api/v1/namespaces/warpline/pods"
 APPS = "/apis/apps/v1/namespaces/warpline"
 DEPLOYMENT = f"{APPS}/deployments/warpline"
-COMPUTE_MAJOR = {"a100": "8", "h100": "9", "b200": "10", "rtx5090": "12"}
+# Each kind of node: its processor, and its GPUs' compute capability and name as a resource.
+NODES = {
+    "cpu": ("amd64", None, None),
+    "cpu-arm": ("arm64", None, None),
+    "t4": ("amd64", "7", "gpu"),
+    "a100": ("amd64", "8", "gpu"),
+    "a100-mig": ("amd64", "8", "mig-1g.10gb"),
+    "h100": ("amd64", "9", "gpu"),
+    "h100-mig": ("amd64", "9", "mig-1g.10gb"),
+    "gh200": ("arm64", "9", "gpu"),
+    "b200": ("amd64", "10", "gpu"),
+    "gb200": ("arm64", "10", "gpu"),
+    "rtx5090": ("amd64", "12", "gpu"),
+}
 
 
 def free_ports(count):
@@ -93,12 +106,15 @@ class Cluster(contextlib.ExitStack):
         return run("kubectl", "apply", "-f", "-", *strict, input=manifests, env=self.env)
 
     def add_node(self, kind, gpus=8):
-        """A node with the label and the taint that GPU nodes have, or a "cpu" node."""
+        """One of NODES, with the labels and the taint that such nodes have."""
+        processor, compute_major, resource = NODES[kind]
         room = {"cpu": "64", "memory": "512Gi", "pods": "110"}
-        node = {"metadata": {"name": kind}, "status": {"capacity": room, "allocatable": room}}
-        if kind != "cpu":
-            room["nvidia.com/gpu"] = str(gpus)
-            node["metadata"]["labels"] = {"nvidia.com/gpu.compute.major": COMPUTE_MAJOR[kind]}
+        labels = {"kubernetes.io/arch": processor}
+        node = {"metadata": {"name": kind, "labels": labels}}
+        node["status"] = {"capacity": room, "allocatable": room}
+        if resource:
+            room[f"nvidia.com/{resource}"] = str(gpus)
+            labels["nvidia.com/gpu.compute.major"] = compute_major
             node["spec"] = {"taints": [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]}
         self.api("POST", "/api/v1/nodes", node)
 

@@ -13,7 +13,7 @@ from harness import ROOT
 from markdown import code_blocks
 
 K8S = ROOT / "deploy/k8s"
-OVERLAYS = ("b200", "hopper", "cpu")
+OVERLAYS = ("any-gpu", "b200", "hopper", "cpu")
 COMPONENTS = ("preload", "runtime-class", "monitoring", "autoscaling")
 
 

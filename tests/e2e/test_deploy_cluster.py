@@ -8,7 +8,7 @@ import subprocess
 import urllib.error
 
 import pytest
-from deploy_cluster import COMPUTE_MAJOR, DEPLOYMENT, PODS, Cluster, eventually
+from deploy_cluster import DEPLOYMENT, NODES, PODS, Cluster, eventually
 from deploy_manifests import COMPONENTS, K8S, OVERLAYS, pod_spec, render, render_example, run
 from deploy_pods import Network
 from harness import ROOT
@@ -95,21 +95,33 @@ def test_the_manual_leads_from_an_empty_cluster_to_a_first_call(cluster, bin_dir
 
 
 @pytest.mark.parametrize(
-    ("overlay", "right"), [("b200", "b200"), ("hopper", "h100"), ("cpu", "cpu")]
+    ("site", "right"),
+    [
+        ("b200", "b200"),
+        ("b200 arm64", "gb200"),
+        ("hopper", "h100"),
+        ("hopper mig", "h100-mig"),
+        ("any-gpu", "a100 h100 b200 rtx5090"),
+        ("cpu", "cpu"),
+    ],
 )
-def test_pods_wait_for_the_right_kind_of_node(cluster, overlay, right):
-    wrong = {"cpu", *COMPUTE_MAJOR} - {right}
+def test_pods_wait_for_the_right_kind_of_node(cluster, site, right):
+    right = right.split()
+    wrong = NODES.keys() - right
     for kind in wrong:
         cluster.add_node(kind)
-    cluster.apply(render(overlay))
+    cluster.apply(render(*site.split()))
 
     def refused():
         verdicts = [json.dumps(pod["status"]) for pod in cluster.pods()]
         return sum(f"0/{len(wrong)} nodes are available" in one for one in verdicts) == 2
 
     eventually(refused)
-    cluster.add_node(right)
-    eventually(lambda: [pod["spec"].get("nodeName") for pod in cluster.pods()] == [right] * 2)
+    # With one GPU each, every right node has to take a pod.
+    for kind in right:
+        cluster.add_node(kind, gpus=1)
+    cluster.api("PATCH", f"{DEPLOYMENT}/scale", {"spec": {"replicas": 4}})
+    eventually(lambda: {pod["spec"].get("nodeName") for pod in cluster.pods()} - {None} == {*right})
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)

@@ -88,7 +88,7 @@ def test_the_container_serves_on_an_ipv6_cluster(bin_dir, tmp_path, sources):
         assert code == 0, output
 
 
-@pytest.mark.parametrize("overlay", ["b200", "hopper"])
+@pytest.mark.parametrize("overlay", ["any-gpu", "b200", "hopper"])
 def test_a_gpu_container_without_a_gpu_fails_for_that_reason_alone(network, sources, overlay):
     spec = pod_spec(render(overlay))
     server = network.start(spec, sources)

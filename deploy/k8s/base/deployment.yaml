@@ -21,6 +21,9 @@ spec:
       labels:
         app.kubernetes.io/name: warpline
     spec:
+      # An image holds programs for one kind of processor. The arm64 component changes this.
+      nodeSelector:
+        kubernetes.io/arch: amd64
       automountServiceAccountToken: false
       # Longer than --drain-delay and --drain-timeout, plus 2 s for the last launches.
       terminationGracePeriodSeconds: 35
