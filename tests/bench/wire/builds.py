@@ -4,6 +4,7 @@ Each build's `warpline bench` calls that build's own server. It prints a Markdow
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 from collections import defaultdict
@@ -40,8 +41,9 @@ def main() -> None:
 
         def turn(job: Job, programs: Path, tls: bool) -> float:
             flags = rig.client_tls_flags() if tls else []
-            report = rig.bench(servers[programs, tls], job, args.seconds, *flags, programs=programs)
-            return float(report["latency_us"]["p50"])
+            server = servers[programs, tls]
+            bench = rig.start_bench(server, job, args.seconds, *flags, programs=programs)
+            return float(json.loads(bench.output())["latency_us"]["p50"])
 
         for contender in servers:  # Each server starts, and plans the GEMM, before any is timed.
             turn(GEMM, *contender)
