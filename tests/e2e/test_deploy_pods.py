@@ -93,7 +93,7 @@ def test_a_gpu_container_without_a_gpu_fails_for_that_reason_alone(network, sour
     spec = pod_spec(render(overlay))
     server = network.start(spec, sources)
     assert server.wait() == 1
-    assert "cuda" in json.loads(server.log().splitlines()[-1])["error"].lower()
+    assert re.search("CUDA|no usable GPU", json.loads(server.log().splitlines()[-1])["error"])
     args = spec["containers"][0]["args"]
     args[args.index("--backend=cuda")] = "--backend=cpu"
     network.start(spec, sources).await_probes()
@@ -122,6 +122,8 @@ def memory_bound(given):
     values = {"base": quantity(fixed) + quantity(lane) * int(given["--lanes"])}
     if "store" in rest:
         values["base"] += quantity(given["--max-weights-bytes"])
+    if not any(value.startswith("unix:") for value in given.values()):
+        given = given | {"--max-shared-bytes": "0"}  # Only a Unix socket has shared memory.
     terms = re.search(r"(?m)^    (base \+ .*)$", manual)[1].split(" + ")
     return sum(
         math.prod(values.get(one) or quantity(given.get(f"--{one}", one)) for one in term)
