@@ -274,7 +274,7 @@ class Launch {
   ThreadPool& pool_;
   const Format format_;
   const int
-      bits_;  // Fewer save nothing here. They give about the candidates that a GPU would have.
+      bits_;  // Fewer save nothing here. They let tests try the bounds that a GPU uses.
   const int64_t limit_;
   const int trial_tasks_;
   const int trial_segments_;
@@ -287,8 +287,10 @@ class Launch {
 
 // The thresholds come from screen_cpu_bench. With more rows, or a head that fits in cache, the
 // GEMM is not short of memory bandwidth, and integers are no quicker to multiply.
-bool ScreenPaysOnCpu(const ScreenedHead& head, std::span<const RowParams> rows) {
+bool ScreenPaysOnCpu(const ScreenedHead& head, std::span<const RowParams> rows, int threads) {
   const auto count = std::ssize(rows);
+  // One thread judges the trial, which has to be quick beside the GEMM on all of them.
+  if (64 * count * threads > head.width) return false;
   // The trial's bar comes from k different segments.
   const auto has_bar = [&](const RowParams& row) {
     return screen::HasMinP(row) || 3 * screen::ScreenedTopK(row) <= head.format().segments();

@@ -8,9 +8,9 @@
 
 namespace warpline::kernels {
 
-// Whether the screen should be quicker than the GEMM for these rows. It reads only the head's
-// shape.
-bool ScreenPaysOnCpu(const ScreenedHead& head, std::span<const RowParams> rows);
+// Whether the screen should be quicker than the GEMM for these rows, and take at most 1.7 times as
+// long if it falls back, in a pool of so many threads. It reads only the head's shape.
+bool ScreenPaysOnCpu(const ScreenedHead& head, std::span<const RowParams> rows, int threads);
 
 // Both return when done. Thread-safe.
 void BuildScreenOnCpu(const BuildScreenArgs& args, ThreadPool& pool);

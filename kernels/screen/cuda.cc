@@ -114,11 +114,10 @@ bool CudaScreen::Pays(const ScreenedHead& head, std::span<const RowParams> rows)
   const int major = screen::CurrentMajor();
   // Without Hopper's warp-group products, more rows might not keep up with memory.
   if (rows.size() > 16 && major != 9) return false;
-  // The guesses that set the bars have to be checked within the allowance.
   int guesses = 0;
   for (const RowParams& row : rows) guesses += std::max(screen::ScreenedTopK(row), 1);
   const int bits = screen::QuickestBits(head, rows);
-  return screen::AffordableCandidates(head, rows.size(), bits, major) >= guesses;
+  return screen::Budget(head, rows.size(), bits, major).Covers(guesses);
 }
 
 absl::StatusOr<std::unique_ptr<CudaScreen>> CudaScreen::Create() {

@@ -71,7 +71,7 @@ class CpuBackend : public Backend {
 
   bool ScreenPays(const kernels::ScreenedHead& head,
                   std::span<const kernels::RowParams> rows) const override {
-    return kernels::ScreenPaysOnCpu(head, rows);
+    return kernels::ScreenPaysOnCpu(head, rows, pool_.threads());
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream(int device) override {

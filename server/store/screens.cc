@@ -6,8 +6,8 @@
 namespace warpline::server {
 namespace {
 
-// A launch that falls back takes about 1.7 times as long as the dense path. With this many dense
-// ones after it, the mean is about 1.05 times, even if every try falls back.
+// A launch that falls back takes up to 1.7 times as long as the dense path. With this many dense
+// ones after it, the mean is under 1.05 times, even if every try falls back.
 constexpr int kRestingLaunches = 15;
 
 // A screen that lost its room waits this many times as long as it took to build. So a store that is

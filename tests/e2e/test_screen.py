@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import os
 import threading
 
 import numpy as np
@@ -9,11 +10,21 @@ import pytest
 from harness import backend, wait_until
 from raw import MIB, Code, assert_recovered, connect, fails, normal, pb, put, tensor
 
-# About the smallest head for which a screen pays, on each back end.
+# A small head for which a screen pays, on each back end.
 TOKENS, WIDTH = (262144, 640) if backend() == "cuda" else (32768, 512)
 HEAD_BYTES = TOKENS * WIDTH * 2
 HIDDEN = normal(1, 4, WIDTH)
 PROCESSED = {"logprobs": 5, "logprobs_mode": pb.LOGPROBS_MODE_PROCESSED}
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    """With more threads, a CPU leaves so narrow a head to the dense path. Servers inherit this."""
+    cores = os.sched_getaffinity(0)
+    if backend() != "cuda":
+        os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @functools.cache

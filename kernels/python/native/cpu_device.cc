@@ -65,7 +65,7 @@ class CpuDevice final : public Device {
 
   bool ScreenPays(const kernels::ScreenedHead& head,
                   std::span<const kernels::RowParams> rows) const override {
-    return kernels::ScreenPaysOnCpu(head, rows);
+    return kernels::ScreenPaysOnCpu(head, rows, pool->threads());
   }
   absl::Status BuildScreen(const kernels::BuildScreenArgs& args) override {
     return Run(kernels::BuildScreenOnCpu, args);

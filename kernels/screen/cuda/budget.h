@@ -6,23 +6,47 @@
 #ifndef WARPLINE_KERNELS_SCREEN_CUDA_BUDGET_H_
 #define WARPLINE_KERNELS_SCREEN_CUDA_BUDGET_H_
 
+#include <bit>
+
 #include "kernels/screen/args.h"
 
 namespace warpline::kernels::screen {
 
-// 0 if the screen alone takes too long. `major` is that of the compute capability.
-inline int AffordableCandidates(const ScreenedHead& head, int rows, int bits, int major) {
-  const double bytes_per_microsecond = major == 10 ? 8e6 : 4.67e6;  // A B200's, or an H200's.
-  const double token = 2.0 * head.width / bytes_per_microsecond;
-  const double reading = head.tokens * token;
-  const double sums = 1e-6 * rows * head.tokens;
-  const double dense = 9 + reading * (1 + 0.0013 * rows) + 1.9 * sums;
-  const double rough = 5 + reading * (1.03 * bits / 16 + 0.001 * rows) + 1.7 * sums;
-  const double spare = 0.69 * dense - rough - 8;
-  // Scoring even one token takes this long. Many are read at two thirds of the usual speed.
-  const double least = 1 + 0.001 * head.width;
-  return spare < least ? 0 : static_cast<int>(spare / (1.5 * token));
-}
+class Budget {
+ public:
+  // `major` is that of the compute capability.
+  Budget(const ScreenedHead& head, int rows, int bits, int major) {
+    const double bytes_per_microsecond = major == 10 ? 8e6 : 4.67e6;  // A B200's, or an H200's.
+    const double token = 2.0 * head.width / bytes_per_microsecond;
+    const double reading = head.tokens * token;
+    const double dense = 9 + reading * (1 + 0.0013 * rows) + 1.9e-6 * rows * head.tokens;
+    // Rough's kernels are for powers of two.
+    padded_rows_ = std::bit_ceil(static_cast<unsigned>(rows));
+    const double rough = 5 + reading * (1.03 * bits / 16 + 0.001 * padded_rows_) +
+                         1.7e-6 * padded_rows_ * head.tokens;
+    spare_ = 0.69 * dense - rough - 8;
+    first_candidate_ = 1 + 0.001 * head.width;
+    each_candidate_ = 1.5 * token;
+  }
+
+  // How many can be scored in the time that is left.
+  int candidates() const {
+    return spare_ < first_candidate_ ? 0 : static_cast<int>(spare_ / each_candidate_);
+  }
+
+  // Whether a wrong one of so many guesses is found in time. Checking them takes several times as
+  // long as scoring them would, and with many rows the conditional GEMM is slower than the usual
+  // one.
+  bool Covers(int guesses) const {
+    return spare_ >= first_candidate_ + 5 * guesses * each_candidate_ + 0.11 * padded_rows_;
+  }
+
+ private:
+  int padded_rows_;
+  double spare_;
+  double first_candidate_;
+  double each_candidate_;
+};
 
 }  // namespace warpline::kernels::screen
 

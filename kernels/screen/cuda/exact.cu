@@ -272,7 +272,7 @@ cudaError_t LaunchExact(const ScreenArgs& args, const Workspace& workspace, cons
   const int in_all = std::min(resident * gpu.multiprocessors, kMostListingBlocks);
   const int blocks = std::clamp(in_all / args.rows(), fewest, kMostBlocks);
   // By chance, some blocks have a few more than their share.
-  const int affordable = AffordableCandidates(args.head, args.rows(), workspace.bits, gpu.major);
+  const int affordable = Budget(args.head, args.rows(), workspace.bits, gpu.major).candidates();
   plan.unhurried = affordable / (blocks * args.rows()) + kScoredAtOnce;
   const EarlyLaunch launch(gpu, dim3(blocks, args.rows()), kThreads, bytes, stream);
   const cudaError_t error =

@@ -301,6 +301,8 @@ TEST(GpuScreen, LeavesLargeBatchesAndSmallHeadsToTheDensePath) {
   };
   EXPECT_TRUE(pays(151936, 1024, 16, 50));
   EXPECT_TRUE(pays(128256, 4096, 1, kMaxScreenedTopK));
+  EXPECT_TRUE(pays(49152, 2048, 1, 50));
+  EXPECT_FALSE(pays(128256, 4096, kMaxScreenedRows, 20));
   EXPECT_FALSE(pays(128256, 4096, 16, kMaxScreenedTopK));
   EXPECT_FALSE(pays(65536, 1024, 16, 50));
   EXPECT_FALSE(pays(128256, 4096, kMaxScreenedRows + 1, 1));
@@ -322,8 +324,9 @@ TEST(GpuScreen, TheFirstPlanesHoldTheFirstBits) {
 }
 
 TEST(CpuScreen, PaysOnlyForAFewRowsThatItServesOnALargeHead) {
-  const auto pays = [](int64_t tokens, int64_t width, const std::vector<RowParams>& rows) {
-    return ScreenPaysOnCpu({.tokens = tokens, .width = width}, rows);
+  const auto pays = [](int64_t tokens, int64_t width, const std::vector<RowParams>& rows,
+                       int threads = 2) {
+    return ScreenPaysOnCpu({.tokens = tokens, .width = width}, rows, threads);
   };
   const RowParams usual = {.top_k = 50};
   EXPECT_TRUE(pays(32000, 4096, {usual, {.temperature = 0}, {.top_k = 5000, .min_p = 0.1F}}));
@@ -332,6 +335,8 @@ TEST(CpuScreen, PaysOnlyForAFewRowsThatItServesOnALargeHead) {
   EXPECT_FALSE(pays(32000, 4096, std::vector(16, usual)));
   EXPECT_FALSE(pays(32000, 4095, {usual}));
   EXPECT_FALSE(pays(4000, 256, {usual}));
+  EXPECT_TRUE(pays(151936, 1024, {usual}, /*threads=*/16));
+  EXPECT_FALSE(pays(151936, 1024, {usual, usual}, /*threads=*/16));
 }
 
 TEST(CpuScreen, WorksOnEveryInstructionSet) {
