@@ -274,7 +274,7 @@ class Launch {
   ThreadPool& pool_;
   const Format format_;
   const int
-      bits_;  // Fewer save nothing here. They let tests try the bounds that a GPU uses.
+      bits_;  // Fewer save nothing here. They let tests try a GPU's bounds.
   const int64_t limit_;
   const int trial_tasks_;
   const int trial_segments_;
