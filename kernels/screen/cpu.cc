@@ -273,8 +273,7 @@ class Launch {
   const ScreenArgs& args_;
   ThreadPool& pool_;
   const Format format_;
-  const int
-      bits_;  // Fewer save nothing here. They let tests try a GPU's bounds.
+  const int bits_;  // Fewer save nothing here. They let tests try a GPU's bounds.
   const int64_t limit_;
   const int trial_tasks_;
   const int trial_segments_;
