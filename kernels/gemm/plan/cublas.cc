@@ -1,6 +1,7 @@
 #include "kernels/gemm/plan/cublas.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
@@ -55,6 +56,28 @@ bool MaySumInOrder(const cublasLtMatmulAlgo_t& algorithm) {
   return !gemv && (splits == 0 || splits == 1);
 }
 
+std::vector<cublasLtMatmulAlgo_t> TensorCoreAlgorithms(cublasLtHandle_t handle,
+                                                       const GemmArgs& args) {
+  const cudaDataType in = CudaType(args.operand);
+  const cudaDataType out = CudaType(args.result);
+  std::array<int, 128> ids{};
+  int count = 0;
+  cublasLtMatmulAlgoGetIds(handle, CUBLAS_COMPUTE_32F, CUDA_R_32F, in, in, out, out, ids.size(),
+                           ids.data(), &count);
+  std::vector<cublasLtMatmulAlgo_t> algorithms;
+  for (int i = 0; i < count; ++i) {
+    cublasLtMatmulAlgo_t algorithm{};
+    uint64_t kind = 0;
+    size_t written = 0;
+    cublasLtMatmulAlgoInit(handle, CUBLAS_COMPUTE_32F, CUDA_R_32F, in, in, out, out, ids[i],
+                           &algorithm);
+    cublasLtMatmulAlgoCapGetAttribute(&algorithm, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &kind,
+                                      sizeof(kind), &written);
+    if ((kind & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK) != 0) algorithms.push_back(algorithm);
+  }
+  return algorithms;
+}
+
 }  // namespace
 
 bool IsAlgorithm66(const cublasLtMatmulAlgo_t& algorithm) {
@@ -68,7 +91,6 @@ absl::StatusOr<CublasGemm> CublasGemm::Create() {
 }
 
 std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool without_66) const {
-  constexpr size_t kWanted = 8;
   constexpr uint64_t kWorkspace = CudaGemm::kWorkspaceBytes;
   constexpr uint32_t kReductions = CUBLASLT_REDUCTION_SCHEME_NONE;
   cublasLtMatmulPreferenceOpaque_t preference{};
@@ -79,17 +101,27 @@ std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool
                                        &kReductions, sizeof(kReductions));
 
   Description d(args);
-  // Where algorithm 66 exists, its many forms head the list.
-  std::vector<cublasLtMatmulHeuristicResult_t> results(without_66 ? 256 : kWanted);
-  int count = 0;
-  cublasLtMatmulAlgoGetHeuristic(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &preference,
-                                 results.size(), results.data(), &count);
   std::vector<cublasLtMatmulAlgo_t> algorithms;
-  for (int i = 0; i < count && algorithms.size() < kWanted; ++i) {
-    if (results[i].state == CUBLAS_STATUS_SUCCESS && MaySumInOrder(results[i].algo) &&
-        !(without_66 && IsAlgorithm66(results[i].algo))) {
-      algorithms.push_back(results[i].algo);
+  const auto ask = [&](std::vector<cublasLtMatmulHeuristicResult_t> results) {
+    int count = 0;
+    cublasLtMatmulAlgoGetHeuristic(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &preference,
+                                   results.size(), results.data(), &count);
+    for (int i = 0; i < count; ++i) {
+      if (results[i].state == CUBLAS_STATUS_SUCCESS && MaySumInOrder(results[i].algo) &&
+          !(without_66 && IsAlgorithm66(results[i].algo))) {
+        algorithms.push_back(results[i].algo);
+      }
     }
+  };
+  ask(std::vector<cublasLtMatmulHeuristicResult_t>(8));
+  if (!without_66) return algorithms;
+
+  // Asked for its best, cuBLASLt may name nothing but forms of 66. So ask about each of the others.
+  constexpr uint32_t kByAlgorithm = CUBLASLT_SEARCH_LIMITED_BY_ALGO_ID;
+  cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_SEARCH_MODE, &kByAlgorithm,
+                                       sizeof(kByAlgorithm));
+  for (const cublasLtMatmulAlgo_t& algorithm : TensorCoreAlgorithms(handle_.get(), args)) {
+    if (!IsAlgorithm66(algorithm)) ask({{.algo = algorithm}, {.algo = algorithm}});
   }
   return algorithms;
 }
