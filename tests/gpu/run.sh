@@ -23,6 +23,7 @@ list_sanitizer() {
   for tool in memcheck racecheck; do
     local check="${*:2} compute-sanitizer --tool $tool --error-exitcode 1 $1/bin"
     echo "$check/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingGives*:*EdgesOfTiles/CudaOwn*:*Empty*/CudaOwn*'"
+    [[ $tool == racecheck ]] || echo "$check/gemm_test --gtest_brief=1 --gtest_filter='*EveryTilingCarries*'"
     echo "$check/head_test --gtest_brief=1 --gtest_filter='*Writes*/Cuda'"
     echo "$check/sampling_test --gtest_brief=1 --gtest_filter='*EveryPath*'"
     echo "$check/screen_test --gtest_brief=1 --gtest_filter='*EveryBatchSize*/Cuda:*FallsBack*/Cuda:*.Draws*/Cuda'"

@@ -15,7 +15,6 @@ namespace warpline::kernels::mma {
 
 // One thread asks the copy engine for whole slabs.
 struct EngineCopier {
-  static constexpr int kWarps = CopyingWarps(true);
   static constexpr int kThreads = 1;
   static constexpr int kReleasesInWarp = 1;
 
@@ -25,8 +24,8 @@ struct EngineCopier {
     ptx::PrefetchMap(p.a_map);
   }
 
-  // Whether this thread of a copying warp has work.
-  static __device__ bool TakesPart() { return ptx::Elect(); }
+  // Whether this thread has work. `warp` counts the copying warps.
+  static __device__ bool TakesPart(int warp) { return warp == 0 && ptx::Elect(); }
 
   // Starts filling the ring's stage from column `k` on, for the tile whose corner is at `row` and
   // `column`. The stage's "full" barrier says when it is done.
@@ -53,13 +52,12 @@ struct EngineCopier {
 // The same for a GPU without a copy engine. Each thread copies one 16-byte piece of some rows.
 class ThreadCopier {
  public:
-  static constexpr int kWarps = CopyingWarps(false);
-  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kThreads = kCopyingWarps * kWarpSize;
   // One lane could speak for its warp, but compute-sanitizer would then report races.
   static constexpr int kReleasesInWarp = kWarpSize;
 
   static __device__ void Prepare(const Params& /*p*/) {}
-  static __device__ bool TakesPart() { return true; }
+  static __device__ bool TakesPart(int /*warp*/) { return true; }
 
   template <int kSlabs>
   static __device__ void Fill(const Params& p, const Ring& ring, int row, int column, int k) {

@@ -71,7 +71,7 @@ absl::Status MmaGemm::RunAligned(const GemmArgs& args, cudaStream_t stream,
                                  const uint32_t* only_if) const {
   const Variant variant = only_if != nullptr ? Variant::kConditional : VariantFor(args.k);
   const Tiling tiling = ChooseTiling(args.m, args.n, limits_, variant);
-  MmaLaunch launch{variant, tiling, limits_.has_copy_engine};
+  MmaLaunch launch{variant, tiling, limits_};
   if (limits_.has_copy_engine) {
     WARPLINE_ASSIGN_OR_RETURN(launch.a, Map(args.a, args.m, args.k, tiling.rows()));
     WARPLINE_ASSIGN_OR_RETURN(launch.b, Map(args.b, args.n, args.k, tiling.columns()));

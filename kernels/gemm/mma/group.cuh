@@ -24,8 +24,8 @@ __device__ inline void Pin(float4 (&sums)[kCount]) {
 }
 
 // Starts sums[64x128] += a[64x16] · b[128x16]ᵀ. Each warp has 16 of the rows, in 16 pieces. The
-// operands are described as in StartSlab.
-template <DType kOperand>
+// operands are described as in StartSlab. Unless `kAdds`, the product replaces the sums.
+template <DType kOperand, bool kAdds>
 __device__ inline void StartProduct(float4* sums, uint64_t a, uint64_t b) {
 #define WARPLINE_1(i) "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)
 #define WARPLINE_4(i) WARPLINE_1(i), WARPLINE_1((i) + 1), WARPLINE_1((i) + 2), WARPLINE_1((i) + 3)
@@ -36,9 +36,9 @@ __device__ inline void StartProduct(float4* sums, uint64_t a, uint64_t b) {
       "  %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"  \
       "  %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"  \
       "  %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
-      " %64, %65, 1, 1, 1, 0, 0;"                                                          \
+      " %64, %65, %66, 1, 1, 0, 0;"                                                        \
       : WARPLINE_4(0), WARPLINE_4(4), WARPLINE_4(8), WARPLINE_4(12)                        \
-      : "l"(a), "l"(b)                                                                     \
+      : "l"(a), "l"(b), "n"(kAdds ? 1 : 0)                                                 \
       : "memory")
   if constexpr (kOperand == DType::kF16) {
     WARPLINE_MMA("f16");
@@ -51,8 +51,8 @@ __device__ inline void StartProduct(float4* sums, uint64_t a, uint64_t b) {
 }
 
 // Starts adding the product of 64 rows at `a` and 8 × kCount rows at `b`, in shared memory. A row
-// has 64 terms, under the 128-byte swizzle.
-template <DType kOperand, int kCount>
+// has 64 terms, under the 128-byte swizzle. `kFromZero` ignores what the sums held.
+template <DType kOperand, bool kFromZero, int kCount>
 __device__ inline void StartSlab(float4 (&sums)[kCount], uint32_t a, uint32_t b) {
   // An operand's description counts in 16 bytes. It has the address, the step to the next 8 rows,
   // and the kind of swizzle.
@@ -64,7 +64,13 @@ __device__ inline void StartSlab(float4 (&sums)[kCount], uint32_t a, uint32_t b)
   for (int piece = 0; piece < 8; piece += 2) {
 #pragma unroll
     for (int j = 0; j < kCount; j += 16) {
-      StartProduct<kOperand>(sums + j, describe(a) + piece, describe(b) + j * 1024 / 16 + piece);
+      const uint64_t left = describe(a) + piece;
+      const uint64_t right = describe(b) + j * 1024 / 16 + piece;
+      if (kFromZero && piece == 0) {
+        StartProduct<kOperand, false>(sums + j, left, right);
+      } else {
+        StartProduct<kOperand, true>(sums + j, left, right);
+      }
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -75,6 +81,17 @@ template <int kPending, int kCount>
 __device__ inline void WaitForSlabs(float4 (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   Pin(sums);
+}
+
+// On Hopper, these two move registers between the groups of a block. `kCount` is for each thread.
+template <int kCount>
+__device__ inline void KeepOnlyRegisters() {
+  if constexpr (kAvailable) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ inline void TakeRegisters() {
+  if constexpr (kAvailable) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // With these, groups 0 and 1 of a block take turns. Every wait needs one pass from the other group.

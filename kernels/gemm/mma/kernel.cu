@@ -70,10 +70,11 @@ __device__ void Store(const Params& p, const Sums& sums, int row, int column) {
 // threadIdx.x is the lane and threadIdx.y the warp. Only a conditional kernel can take several
 // tiles, since that loop would slow the others by up to 5%.
 template <DType kOperand, Variant kVariant, int kWarpRows, int kWarpColumns, int kSlabs>
-__global__ __launch_bounds__((kMaxMultiplyingWarps + Copier::kWarps) * kWarpSize,
+__global__ __launch_bounds__((kMaxMultiplyingWarps + kCopyingWarps) * kWarpSize,
                              1) void MultiplyTile(const __grid_constant__ Params p) {
   if constexpr (WarpTile{kWarpRows, kWarpColumns}.needs_group() && !group::kAvailable) __trap();
   constexpr bool kConditional = kVariant == Variant::kConditional;
+  constexpr bool kMovesRegisters = MovesRegisters(group::kAvailable, kVariant, kWarpRows);
   extern __shared__ __align__(kSlabAlignment) char shared[];
   const int lane = threadIdx.x;
   // A shuffle tells the compiler that a value is uniform, and not worth working out again.
@@ -108,7 +109,8 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + Copier::kWarps) * kWarpSize
 
   // Copy.
   if (warp >= p.multiplying_warps) {
-    if (!Copier::TakesPart()) return;
+    if constexpr (kMovesRegisters) group::KeepOnlyRegisters<40>();
+    if (!Copier::TakesPart(warp - p.multiplying_warps)) return;
     do {
       for (int step = 0; step < p.steps; ++step, ring.Advance()) {
         if (step >= p.stages || kConditional) ptx::Wait(ring.free(), ring.parity() ^ 1);
@@ -120,6 +122,7 @@ __global__ __launch_bounds__((kMaxMultiplyingWarps + Copier::kWarps) * kWarpSize
   }
 
   // Multiply.
+  if constexpr (kMovesRegisters) group::TakeRegisters<232>();
   do {
     if constexpr (group::kAvailable && kWarpRows == kGroupRows && kVariant != Variant::kF64) {
       static_assert(kSlabs == 1 && !kConditional);
@@ -231,17 +234,21 @@ cudaError_t LaunchMmaKernel(const GemmArgs& args, const MmaLaunch& launch, cudaS
       .sweep_columns = blocks_across * tiling.columns(),
       .only_if = launch.only_if};
   const int64_t tiles_down = DivideUp(args.m, tiling.rows());
+  static_assert(kCopyingWarps == kGroupWarps);
+  const bool one_copier =
+      launch.limits.has_copy_engine &&
+      !MovesRegisters(launch.limits.has_groups, launch.variant, tiling.warp().rows);
   // This came with compute capability 9.0, as the copy engine did.
   cudaLaunchAttribute start_early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   start_early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       .gridDim = dim3(std::min<int64_t>(tiles_down, kTilesPerGroup), blocks_across,
                       DivideUp(tiles_down, kTilesPerGroup)),
-      .blockDim = dim3(kWarpSize, params.multiplying_warps + CopyingWarps(launch.has_copy_engine)),
+      .blockDim = dim3(kWarpSize, params.multiplying_warps + (one_copier ? 1 : kCopyingWarps)),
       .dynamicSmemBytes = static_cast<size_t>(tiling.shared_bytes()),
       .stream = stream,
       .attrs = &start_early,
-      .numAttrs = launch.only_if != nullptr && launch.has_copy_engine ? 1U : 0U};
+      .numAttrs = launch.only_if != nullptr && launch.limits.has_copy_engine ? 1U : 0U};
   const Kernel kernel = Kernels(args.operand)[static_cast<int>(launch.variant)][tiling.kernel];
   return cudaLaunchKernelEx(&config, kernel, params);
 }

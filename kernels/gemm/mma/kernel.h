@@ -26,8 +26,8 @@ struct OperandMap {
 struct MmaLaunch {
   Variant variant;
   Tiling tiling;
-  bool has_copy_engine;  // The maps are needed only if so.
-  OperandMap a;
+  DeviceLimits limits;
+  OperandMap a;  // These two are needed only with a copy engine.
   OperandMap b;
   // The rest is for a conditional launch, which depends on what the kernel before it found.
   const uint32_t* only_if = nullptr;  // In device memory. If it is 0, the kernel does nothing.

@@ -14,13 +14,15 @@
 
 namespace warpline::kernels::mma {
 
-// Tensor cores truncate each term to about the precision of the sum that they add it to, so a
-// carried sum stays with them for only this many terms. Before Hopper they keep one bit less.
+// A carried sum is kept at three levels. Tensor cores truncate each term to about the precision of
+// the sum that they add it to, so they sum only a short run of terms; before Hopper they keep one
+// bit less. A few runs are added up in f32, and that subtotal is carried into the total.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-inline constexpr int kTermsBetweenCarries = 32;
+inline constexpr int kTermsInRun = 32;
 #else
-inline constexpr int kTermsBetweenCarries = 64;
+inline constexpr int kTermsInRun = 64;
 #endif
+inline constexpr int kRunsInSubtotal = 8;
 
 // Moves `sum` into `total`, all but the part that `total` has no bits for (Kahan's summation).
 __device__ inline void Carry(float& sum, float& total) {
@@ -41,12 +43,27 @@ struct Sums {
   int row;  // Where the first piece lies in the tile.
   int column;
   Piece pieces[kDown][kAcross] = {};
-  float4 totals[kDown][kAcross] = {};  // What has been carried.
+  // The rest is for a carried sum, whose `pieces` hold the latest run.
+  float4 subtotals[kDown][kAcross] = {};
+  float4 totals[kDown][kAcross] = {};
+  int runs = 0;
 
+  __device__ void EndRun() {
+#pragma unroll
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      const Piece& run = pieces[i / kAcross][i % kAcross];
+      float4& sum = subtotals[i / kAcross][i % kAcross];
+      sum = {sum.x + run.x, sum.y + run.y, sum.z + run.z, sum.w + run.w};
+    }
+    if (__builtin_expect(++runs % kRunsInSubtotal == 0, 0)) CarryAll();
+  }
+
+  // This also ends the sum. A second carry changes no result, so it does not matter that some
+  // tilings add more zeros past the end of K than others.
   __device__ void CarryAll() {
 #pragma unroll
     for (int i = 0; i < kDown * kAcross; ++i) {
-      Piece& sum = pieces[i / kAcross][i % kAcross];
+      float4& sum = subtotals[i / kAcross][i % kAcross];
       float4& total = totals[i / kAcross][i % kAcross];
       Carry(sum.x, total.x);
       Carry(sum.y, total.y);
@@ -58,10 +75,13 @@ struct Sums {
   // The lane's two neighbours in the upper or lower half of a piece. Adding the total, even if
   // nothing was carried, also turns -0 into 0.
   __device__ float2 Result(int down, int across, bool lower) const {
-    const Piece& sum = pieces[down][across];
     const float4& total = totals[down][across];
-    if (lower) return {static_cast<float>(sum.z) + total.z, static_cast<float>(sum.w) + total.w};
-    return {static_cast<float>(sum.x) + total.x, static_cast<float>(sum.y) + total.y};
+    const auto finish = [&](const auto& sum) -> float2 {
+      if (lower) return {static_cast<float>(sum.z) + total.z, static_cast<float>(sum.w) + total.w};
+      return {static_cast<float>(sum.x) + total.x, static_cast<float>(sum.y) + total.y};
+    };
+    return kVariant == Variant::kCarried ? finish(subtotals[down][across])
+                                         : finish(pieces[down][across]);
   }
 };
 
@@ -92,9 +112,8 @@ __device__ void Add32Terms(uint32_t a, uint32_t b, int piece, Piece (&sums)[kDow
 // Walks all of K, on any GPU.
 template <DType kOperand, Variant kVariant, int kWarpRows, int kWarpColumns, int kSlabs>
 __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
-  // Unrolled, the code for the largest sums would run out of registers.
-  constexpr bool kUnrolls =
-      kVariant != Variant::kF64 && (kVariant != Variant::kCarried || kWarpRows < kGroupRows);
+  // Unrolled, the code for f64 sums would run out of registers.
+  constexpr bool kUnrolls = kVariant != Variant::kF64;
   const int warps_across = p.tile_columns / kWarpColumns;
   Sums<kVariant, kWarpRows / 16, kWarpColumns / 8> sums{warp / warps_across * kWarpRows,
                                                         warp % warps_across * kWarpColumns};
@@ -109,7 +128,12 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
         Add32Terms<kOperand>(a + sums.row * kSlabRowBytes, b + sums.column * kSlabRowBytes, k / 8,
                              sums.pieces);
         if constexpr (kVariant == Variant::kCarried) {
-          if ((k + 32) % kTermsBetweenCarries == 0) sums.CarryAll();
+          if ((k + 32) % kTermsInRun != 0) continue;
+          sums.EndRun();
+#pragma unroll
+          for (int i = 0; i < sums.kDown * sums.kAcross; ++i) {
+            sums.pieces[i / sums.kAcross][i % sums.kAcross] = {};
+          }
         }
       }
     }
@@ -118,6 +142,7 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
       Copier::Release(ring.free());
     }
   }
+  if constexpr (kVariant == Variant::kCarried) sums.CarryAll();
   return sums;
 }
 
@@ -126,22 +151,22 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
 template <DType kOperand, Variant kVariant, int kWarpColumns>
 __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
   Sums<kVariant, 1, kGroupWarps * kWarpColumns / 8> sums{16 * warp, 0};
+  constexpr bool kCarried = kVariant == Variant::kCarried;
   const int own = warp / kGroupWarps;
-  // Left alone, two groups would multiply together and then carry together, with the tensor cores
-  // idle. So they take turns.
-  const bool in_turns = kVariant == Variant::kCarried && p.multiplying_warps > kGroupWarps;
+  // Two groups take turns, so that one multiplies while the other adds. That gains about 2%.
+  const bool in_turns = kCarried && p.multiplying_warps > kGroupWarps;
   if (in_turns && own == 1) group::PassTurn(own);
   uint32_t earlier_stage = 0;
   for (int step = 0; step < p.steps; ++step, ring.Advance()) {
     ptx::Wait(ring.full(), ring.parity());
     if (in_turns) group::WaitForTurn(own);
-    group::StartSlab<kOperand>(sums.pieces[0], ring.slabs() + own * kGroupRows * kSlabRowBytes,
-                               ring.slabs() + p.b_offset);
-    if constexpr (kVariant == Variant::kCarried) {
+    group::StartSlab<kOperand, /*kFromZero=*/kCarried>(
+        sums.pieces[0], ring.slabs() + own * kGroupRows * kSlabRowBytes, ring.slabs() + p.b_offset);
+    if constexpr (kCarried) {
       if (in_turns) group::PassTurn(own);
       group::WaitForSlabs<0>(sums.pieces[0]);
       Copier::Release(ring.free());
-      sums.CarryAll();
+      sums.EndRun();
     } else {
       group::WaitForSlabs<1>(sums.pieces[0]);
       if (step > 0) Copier::Release(earlier_stage);
@@ -149,7 +174,11 @@ __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
     }
   }
   if (in_turns && own == 0) group::WaitForTurn(own);
-  group::WaitForSlabs<0>(sums.pieces[0]);
+  if constexpr (kCarried) {
+    sums.CarryAll();
+  } else {
+    group::WaitForSlabs<0>(sums.pieces[0]);
+  }
   return sums;
 }
 

@@ -17,19 +17,18 @@ inline constexpr int kSlabAlignment = 1024;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxMultiplyingWarps = 8;
 
-// The copy engine needs one thread to feed it. Without one, it takes four warps to keep enough
-// loads in flight.
-constexpr int CopyingWarps(bool has_copy_engine) { return has_copy_engine ? 1 : 4; }
+// Without a copy engine, it takes this many warps to keep enough loads in flight.
+inline constexpr int kCopyingWarps = 4;
 
 // The forms in which the kernel is compiled.
 enum class Variant {
   kPlain,        // One chain of f32 additions for each element.
   kConditional,  // The same, in a launch that may turn out not to be needed.
-  kCarried,      // Short chains, each of which is carried into a total that loses next to nothing.
+  kCarried,      // Short chains, which are carried into a total that loses next to nothing.
   kF64,
 };
 
-// Up to this K, the truncation in the short chains adds up to less than 0.01 for operands up to 1.
+// Up to this K, the roundings of a carried sum add up to less than 0.01 for operands up to 1.
 inline constexpr int64_t kMaxCarriedK = 32768;
 
 constexpr Variant VariantFor(int64_t k) {
@@ -59,6 +58,12 @@ struct WarpTile {
 };
 inline constexpr std::array<WarpTile, 6> kWarpTiles = {
     {{16, 16, 4}, {32, 16, 4}, {16, 32, 2}, {32, 32, 2}, {64, 32, 1}, {64, 64, 1}}};
+
+// Groups that carry their sums need more registers than a block starts with. They take them from
+// the copying warps, of which there must then be a whole group.
+constexpr bool MovesRegisters(bool has_groups, Variant variant, int warp_rows) {
+  return has_groups && variant == Variant::kCarried && warp_rows == kGroupRows;
+}
 
 struct Tiling {
   int kernel;  // An index into kWarpTiles.

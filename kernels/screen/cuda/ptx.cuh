@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/gemm/mma/group.cuh"
 #include "kernels/gemm/mma/ptx.cuh"
 
 namespace warpline::kernels::ptx {
@@ -83,21 +84,6 @@ __device__ inline void MultiplyAddBytes(int4& sum, uint4 a, uint32_t b_low, uint
 }
 
 // ---- For a warp group: four neighbouring warps, all of which make the call ----
-
-// On Hopper, these two move registers between a block's warp groups. `kCount` is for each thread.
-template <int kCount>
-__device__ inline void KeepOnlyRegisters() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
-#endif
-}
-
-template <int kCount>
-__device__ inline void TakeRegisters() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-#endif
-}
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Keeps the compiler from moving a register's use across the calls below.

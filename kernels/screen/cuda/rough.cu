@@ -188,7 +188,7 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
 
   // Copy.
   if (warp >= kWarps) {
-    if constexpr (MovesRegisters(kQuads)) ptx::KeepOnlyRegisters<40>();
+    if constexpr (MovesRegisters(kQuads)) group::KeepOnlyRegisters<40>();
     if (warp > kWarps || !loader::TakesPart()) return;
     copier.CopyTheRest(for_early_chunks([](const Ring&, int) {}), first_round, early_chunks,
                        schedule);
@@ -196,7 +196,7 @@ __global__ __launch_bounds__(BlockThreads(kQuads),
   }
 
   // Multiply. A warp with no segment in a round still keeps in step.
-  if constexpr (MovesRegisters(kQuads)) ptx::TakeRegisters<232>();
+  if constexpr (MovesRegisters(kQuads)) group::TakeRegisters<232>();
   const int tile = warp / kTileSegments;
   const int lane = threadIdx.x % kWarpSize;
   const bool simple =
