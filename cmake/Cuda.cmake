@@ -4,7 +4,7 @@
 set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 13 QUIET)
 option(WARPLINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
-set(WARPLINE_CUDA_ARCHITECTURES "90;100f" CACHE STRING "GPU architectures that get native code")
+set(WARPLINE_CUDA_ARCHITECTURES "80;90;100f;120" CACHE STRING "GPU architectures that get native code")
 
 if(NOT WARPLINE_CUDA)
   message(NOTICE "Warpline: building the CPU back end alone (no CUDA 13 toolkit, or WARPLINE_CUDA=OFF)")
