@@ -104,7 +104,7 @@ class FaultyBackend : public Backend {
 
   absl::StatusOr<int64_t> FreeBytes() const override {
     const char* mebibytes = std::getenv("WARPLINE_FREE_MIB");
-    return mebibytes == nullptr ? real_->FreeBytes() : std::atoll(mebibytes) << 20;
+    return mebibytes == nullptr ? real_->FreeBytes() : std::strtoll(mebibytes, nullptr, 10) << 20;
   }
 
   bool ScreenPays(const kernels::ScreenedHead& head,
