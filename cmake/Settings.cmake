@@ -18,6 +18,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 add_compile_definitions(WARPLINE_VERSION="${PROJECT_VERSION}")
 if(WARPLINE_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${WARPLINE_SANITIZE};-O1;-g1>")
+  # Told of AddressSanitizer, a current Abseil lays its types out unlike its packaged libraries.
+  add_compile_options(-U__SANITIZE_ADDRESS__)
   add_link_options(-fsanitize=${WARPLINE_SANITIZE})
 endif()
 
