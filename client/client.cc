@@ -111,6 +111,8 @@ struct Client::Impl {
 absl::StatusOr<Client> Client::Create(ClientOptions options) {
   WARPLINE_RETURN_IF_ERROR(ForkGuard::Check());
   WARPLINE_RETURN_IF_ERROR(client::CheckTarget(options.target));
+  // gRPC encrypts and decrypts each connection on one core at a time.
+  if (options.connections == 0) options.connections = options.tls ? 16 : 8;
   WARPLINE_RETURN_IF_ERROR(CheckRange("connections", options.connections, 256));
   WARPLINE_RETURN_IF_ERROR(CheckRange("piece_bytes", options.piece_bytes, int64_t{1} << 30));
   WARPLINE_RETURN_IF_ERROR(CheckRange("max_async_calls", options.max_async_calls, 4096));

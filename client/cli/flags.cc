@@ -168,7 +168,7 @@ void AddConnection(CLI::App& app, ConnectionFlags& flags) {
   AddNumber(app, "--timeout", flags.seconds, 1e-6, 1e9,
             "Give up after N seconds; for bench, on each call");
   AddNumber(app, "--connections", flags.client.connections, 1, 256,
-            "The most connections to each replica");
+            "The most connections to each replica: 8, or 16 with TLS");
   app.add_flag("--tls", flags.use_tls, "Use TLS with the system's roots; the flags below imply it");
   AddText(app, "--tls-ca", "PEM", flags.tls.ca, "Who signed the server's certificate")
       ->envname("WARPLINE_TLS_CA");

@@ -13,6 +13,8 @@ namespace {
 
 constexpr absl::Duration kFirstBackoff = absl::Milliseconds(5);
 constexpr absl::Duration kMaxBackoff = absl::Milliseconds(500);
+// Connections beyond these speed large calls up under TLS, and should not put off bundling.
+constexpr int kMostConnectionsForSmallCalls = 8;
 
 // A replica that answered, and asked for the request to be sent again later.
 bool IsBusy(const absl::Status& status) {
@@ -56,7 +58,8 @@ ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transpo
       transport(std::move(transport)),
       shared(this->options),
       streams(*this->transport, this->options.connections, this->options.max_stream_age),
-      bundler(streams, this->transport->liveness(), this->options.connections),
+      bundler(streams, this->transport->liveness(),
+              std::min(this->options.connections, kMostConnectionsForSmallCalls)),
       helpers(8 * this->options.connections) {}
 
 absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const {

@@ -293,7 +293,7 @@ TEST_F(ResultsTest, BadArgumentsAreNamedInTermsOfTheWholeCall) {
               invalid("c is [4, 3] but the result is [4, 5]"));
   EXPECT_THAT(Multiply(by_row_, {.a = x.view(), .weights = whole_.Temporary(b.view()).value()}, 5),
               invalid("only the client that made it"));
-  EXPECT_THAT(Client::Create({.connections = 0}), invalid("connections: got 0"));
+  EXPECT_THAT(Client::Create({.connections = -1}), invalid("connections: got -1"));
   EXPECT_THAT(Client::Create({.metadata = {{"x-request-id", "a\nb"}}}), invalid("x-request-id"));
   EXPECT_THAT(by_row_.Sample(OneHot()).value().tokens, ElementsAre(2));
 }

@@ -162,6 +162,17 @@ TEST_F(TransportTest, TlsChecksTheServersSignerAndName) {
   EXPECT_THAT(call(std::nullopt), Fails(StatusCode::kUnavailable, "without TLS"));
 }
 
+// A call is cut into a piece for each connection, down to a quarter of `piece_bytes`.
+TEST_F(TransportTest, TlsSpreadsALargeCallOverTwiceTheConnections) {
+  const ServerProcess plain, secure(ServerFlags());
+  const std::vector<float> logits(32 * 1024);
+  const SampleArgs args{.logits = {{DType::kF32, 32, 1024, logits.data()}}, .top_k = {1}};
+  ClientOptions options{.piece_bytes = 32 << 10};
+  EXPECT_EQ(Connect(plain.address(), options).Sample(args).value().timing.pieces, 8);
+  options.tls = {.ca = Path("server.crt"), .server_name = "warpline.test"};
+  EXPECT_EQ(Connect(secure.address(), options).Sample(args).value().timing.pieces, 16);
+}
+
 TEST_F(TransportTest, MutualTlsPicksUpAChangedCertificate) {
   MakeCertificate("trusted");
   MakeCertificate("client");

@@ -40,8 +40,8 @@ struct ClientOptions {
   // HOST:PORT, unix:PATH, or several replicas: dns:///NAME:PORT or ipv4:ADDR:PORT,ADDR:PORT.
   std::string target = "127.0.0.1:50051";
   std::optional<TlsOptions> tls;
-  // The most connections to each replica. They open as they are needed.
-  int connections = 8;
+  // The most connections to each replica. They open as they are needed. 0 is 8, or 16 with TLS.
+  int connections = 0;
   // The size of the row ranges that a large call is cut into.
   int64_t piece_bytes = int64_t{2} << 20;
   // How long to keep retrying a busy or lost server. One that never answered is not retried.
