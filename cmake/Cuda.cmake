@@ -31,3 +31,8 @@ endforeach()
 if(90 IN_LIST WARPLINE_CUDA_ARCHITECTURES)
   string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90,code=compute_90")
 endif()
+# The sampler takes two minutes for each architecture, so with many the build would wait for it.
+list(LENGTH WARPLINE_CUDA_ARCHITECTURES count)
+if(count GREATER 2)
+  string(APPEND CMAKE_CUDA_FLAGS " --threads=0")
+endif()
