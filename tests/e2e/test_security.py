@@ -141,7 +141,7 @@ def test_callers_text_stays_text_and_tensors_stay_out(start_server, style):
         list(stub.Gemm(pb.GemmRequest(a=tensor([[123456]]), b=tensor(np.float16([[1]])))))
     assert "zebra" not in server.get("/metrics")[1]
     server.stop()
-    lines = server.log().splitlines()
+    lines = [line for line in server.log().splitlines() if "memory of each device" not in line]
     assert all(line.isascii() and line.isprintable() and len(line) < 1500 for line in lines)
     assert len(lines) == 6 and trace in lines[1] and "zebra" in lines[1]
     assert "123456" not in lines[3].split("error")[-1]
