@@ -2,11 +2,11 @@ find_package(OpenSSL REQUIRED)
 
 warpline_library(client
   SOURCES client.cc
-          calls/allowed_mask.cc calls/gemm.cc calls/manage.cc calls/put.cc calls/run_pieces.cc
-          calls/sample.cc calls/score.cc calls/top.cc
+          calls/allowed_mask.cc calls/flight.cc calls/gemm.cc calls/manage.cc calls/put.cc
+          calls/run_pieces.cc calls/sample.cc calls/score.cc calls/top.cc
           runtime/async_calls.cc runtime/call_context.cc runtime/fork_guard.cc runtime/workers.cc
           shared/block.cc shared/loan.cc shared/region_link.cc shared/shared_memory.cc
-          transport/bundler.cc transport/carrier.cc
+          transport/bundler.cc transport/carrier.cc transport/seat.cc
           transport/client_core.cc transport/exchange.cc transport/liveness.cc transport/pieces.cc
           transport/socket_finder.cc transport/sockets.cc transport/stream_pool.cc
           transport/target.cc transport/tls.cc transport/transport.cc

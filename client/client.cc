@@ -41,25 +41,19 @@ std::invoke_result_t<Body, CallContext&> Block(const CallOptions& options, const
   return Complete(call, body);
 }
 
-template <typename T>
-Pending<T> Start(client::AsyncCalls& calls, const CallOptions& options,
-                 typename Pending<T>::Callback done,
-                 std::function<absl::StatusOr<T>(CallContext&)> body) {
-  const auto call = std::make_shared<CallContext>(options);
-  const auto promise = std::make_shared<std::promise<absl::StatusOr<T>>>();
-  Pending<T> pending(promise->get_future(), [call] { call->Cancel(); });
-  if (const absl::Status forked = ForkGuard::Check(); !forked.ok()) {
-    if (done) done(forked);
-    promise->set_value(forked);
-    return pending;
-  }
-  calls.Start(call, [call, promise, done = std::move(done), body = std::move(body)] {
-    absl::StatusOr<T> result = Complete(*call, body);
+// An asynchronous call, until it has told its caller how it went.
+template <typename Result, typename Args>
+struct AsyncCall {
+  void Conclude(absl::StatusOr<Result> result) {
     if (done) done(result);
-    promise->set_value(std::move(result));
-  });
-  return pending;
-}
+    promise.set_value(std::move(result));
+  }
+
+  const Args args;
+  const std::shared_ptr<CallContext> context;
+  const typename Pending<Result>::Callback done;
+  std::promise<absl::StatusOr<Result>> promise;
+};
 
 absl::StatusOr<Weights> PutContent(ClientCore& core, absl::StatusOr<WeightsContent> content,
                                    const CallOptions& options) {
@@ -98,10 +92,29 @@ struct Client::Impl {
   template <typename Result, typename Args>
   Pending<Result> RunAsync(Operation<Result, Args> operation, Args args, const CallOptions& options,
                            typename Pending<Result>::Callback done) {
-    return Start<Result>(async, options, std::move(done),
-                         [this, operation, args = std::move(args)](CallContext& call) {
-                           return operation(core, call, args);
-                         });
+    const auto context = std::make_shared<CallContext>(options);
+    const auto call =
+        std::make_shared<AsyncCall<Result, Args>>(std::move(args), context, std::move(done));
+    Pending<Result> pending(call->promise.get_future(), [context] { context->Cancel(); });
+    if (const absl::Status forked = ForkGuard::Check(); !forked.ok()) {
+      call->Conclude(forked);
+      return pending;
+    }
+    client::AsyncCalls::FindShortcut find;
+    if constexpr (!std::is_same_v<Args, GemmArgs>) {
+      // The call outlasts this function and its shortcut, since `body` holds it.
+      find = [this, &call = *call]() -> std::shared_ptr<client::Shortcut> {
+        if (!core->bundler.crowded()) return nullptr;
+        return FindShortcut(*core, *call.context, call.args,
+                            [&call](Result result) { call.Conclude(std::move(result)); });
+      };
+    }
+    const auto body = [this, operation, call] {
+      call->Conclude(Complete(*call->context,
+                              [&](CallContext& own) { return operation(core, own, call->args); }));
+    };
+    async.Start(context, body, std::move(find));
+    return pending;
   }
 
   const std::shared_ptr<ClientCore> core;  // Temporaries and holds share it.

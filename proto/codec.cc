@@ -28,6 +28,10 @@ constexpr int kMaxDepth = 100;
 // Copying fewer bytes than this is quicker than referring to them.
 constexpr size_t kCopyBelowBytes = 256;
 
+absl::Status NotValid(const Descriptor& type) {
+  return absl::InvalidArgumentError("the message is not a valid " + std::string(type.full_name()));
+}
+
 std::string LengthText(uint64_t length) {
   uint8_t bytes[10];
   return {bytes, google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(length, bytes)};
@@ -36,7 +40,7 @@ std::string LengthText(uint64_t length) {
 // Reads a serialised message from the front. `end` is where the part being read stops.
 class Reader {
  public:
-  explicit Reader(const absl::Cord& wire) : next_(wire.char_begin()) {}
+  explicit Reader(const absl::Cord& wire) : lagging_(wire.char_begin()) {}
 
   size_t position() const { return position_; }
 
@@ -44,9 +48,7 @@ class Reader {
   std::optional<uint64_t> Varint(int max_bytes, size_t end, std::string* text = nullptr) {
     uint64_t value = 0;
     for (int i = 0; i < max_bytes && position_ < end; ++i) {
-      const char byte = *next_;
-      ++next_;
-      ++position_;
+      const char byte = Next(1).front();
       if (text != nullptr) text->push_back(byte);
       value |= static_cast<uint64_t>(byte & 0x7f) << (7 * i);
       if ((byte & 0x80) == 0) return value;
@@ -62,21 +64,41 @@ class Reader {
 
   // The message must have this many bytes left.
   absl::Cord Take(size_t bytes) {
-    position_ += bytes;
-    return bytes == 0 ? absl::Cord() : absl::Cord::AdvanceAndRead(&next_, bytes);
+    if (bytes == 0) return {};
+    CatchUp();
+    lagging_position_ = position_ += bytes;
+    chunk_ = {};
+    return absl::Cord::AdvanceAndRead(&lagging_, bytes);
   }
   void AppendTo(std::string& text, size_t bytes) {
-    position_ += bytes;
-    while (bytes > 0) {
-      const absl::string_view part = absl::Cord::ChunkRemaining(next_).substr(0, bytes);
+    for (const size_t end = position_ + bytes; position_ < end;) {
+      const absl::string_view part = Next(end - position_);
       text.append(part.data(), part.size());
-      absl::Cord::Advance(&next_, part.size());
-      bytes -= part.size();
     }
   }
 
  private:
-  absl::Cord::CharIterator next_;
+  // From 1 to `most` bytes.
+  absl::string_view Next(size_t most) {
+    if (chunk_.empty()) {
+      CatchUp();
+      chunk_ = absl::Cord::ChunkRemaining(lagging_);
+    }
+    const absl::string_view part(chunk_.data(), std::min(most, chunk_.size()));
+    chunk_.remove_prefix(part.size());
+    position_ += part.size();
+    return part;
+  }
+
+  void CatchUp() {
+    absl::Cord::Advance(&lagging_, position_ - lagging_position_);
+    lagging_position_ = position_;
+  }
+
+  // Moving a Cord's iterator is slow, so it is done once for each chunk.
+  absl::Cord::CharIterator lagging_;
+  size_t lagging_position_ = 0;
+  absl::string_view chunk_;  // What is left of the one that `position_` is in, or nothing.
   size_t position_ = 0;
 };
 
@@ -88,6 +110,8 @@ class Output {
     size_t splices;
     size_t spliced_bytes;
   };
+
+  Output() { text_.reserve(kCopyBelowBytes); }
 
   std::string& text() { return text_; }
   Mark mark() const { return {text_.size(), splices_.size(), spliced_bytes_}; }
@@ -231,14 +255,14 @@ class Rewriter {
 }  // namespace
 
 std::string Attachments::Add(absl::Cord content) {
-  if (content.empty()) return "";
+  if (verbatim_ || content.empty()) return std::string(content);
   const auto index = static_cast<uint32_t>(contents_.size());
   contents_.push_back(std::move(content));
   return {reinterpret_cast<const char*>(&index), sizeof(index)};
 }
 
 absl::Cord Attachments::Get(const std::string& handle) const {
-  if (handle.empty()) return {};
+  if (verbatim_ || handle.empty()) return absl::Cord(handle);
   uint32_t index = 0;
   handle.copy(reinterpret_cast<char*>(&index), sizeof(index));
   return contents_.at(index);
@@ -246,10 +270,15 @@ absl::Cord Attachments::Get(const std::string& handle) const {
 
 absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Message& message) {
   Attachments attachments;
+  attachments.verbatim_ = wire.size() < kCopyBelowBytes;
+  const Descriptor& type = *message.GetDescriptor();
+  if (attachments.verbatim_) {
+    if (message.ParseFromString(std::string(wire))) return attachments;
+    return NotValid(type);
+  }
   const auto detach = [&](absl::Cord bytes) {
     return absl::Cord(attachments.Add(std::move(bytes)));
   };
-  const Descriptor& type = *message.GetDescriptor();
   Rewriter rewriter(wire, detach, {kMaxFields, kMaxPlainBytes});
   if (rewriter.Rewrite(type) && message.ParseFromString(rewriter.output().text())) {
     return attachments;
@@ -259,7 +288,7 @@ absl::StatusOr<Attachments> Decode(const absl::Cord& wire, google::protobuf::Mes
         absl::StrCat(std::string(type.name()), ": apart from tensor data, a message is limited to ",
                      kMaxPlainBytes, " bytes and ", kMaxFields, " fields; send fewer rows a call"));
   }
-  return absl::InvalidArgumentError("the message is not a valid " + std::string(type.full_name()));
+  return NotValid(type);
 }
 
 absl::Cord Encode(const google::protobuf::Message& message, const Attachments& attachments) {

@@ -34,7 +34,10 @@ class Attachments {
   bool empty() const { return contents_.empty(); }
 
  private:
+  friend absl::StatusOr<Attachments> Decode(const absl::Cord&, google::protobuf::Message&);
+
   std::vector<absl::Cord> contents_;
+  bool verbatim_ = false;  // For a message so short that each handle is its own content.
 };
 
 // Parses `wire` into `message`. The attachments share `wire`'s memory. INVALID_ARGUMENT where

@@ -84,7 +84,7 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
   WARPLINE_RETURN_IF_ERROR(CheckShapes(args, weights));
   const auto run = [&](StreamPool::Lease& lease, const Piece& piece) -> absl::StatusOr<PieceReply> {
     const auto& [rows, weights_id, priority, loan] = piece;
-    Request request{&loan};
+    Request request{loan};
     request.message.set_priority(priority);
     v1::GemmRequest& gemm = *request.message.mutable_gemm();
     request.Attach(call, args.a, rows, *gemm.mutable_a());
@@ -97,7 +97,7 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
     gemm.set_refuse_overflow(args.refuse_overflow);
     gemm.set_first_row(args.first_row + rows.first);
     const int64_t row_bytes = RowBytes(args.c);
-    const std::optional<v1::SharedBytes> into = loan.Output(
+    const std::optional<v1::SharedBytes> into = loan->Output(
         static_cast<char*>(args.c.data) + rows.first * row_bytes, rows.count * row_bytes);
     if (into) *gemm.mutable_into() = *into;
     WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));

@@ -7,7 +7,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "client/calls/operations.h"
 #include "client/transport/exchange.h"
 #include "client/transport/target.h"
@@ -46,17 +45,16 @@ class Replicas {
   }
 
   absl::StatusOr<Census> Find() {
-    const int listed =
-        CountListed(target_, std::min(call_.deadline(), absl::Now() + kTimeToLookUp));
+    const int listed = CountListed(target_, std::min(call_.deadline(), Now() + kTimeToLookUp));
     const absl::Time connected =
-        NamesSeveral(target_) ? absl::Now() + kTimeToConnect : absl::InfinitePast();
+        NamesSeveral(target_) ? Now() + kTimeToConnect : absl::InfinitePast();
     std::set<std::string> seen;
     for (size_t repeats = 0; repeats <= kSpareQuestions + seen.size(); ++repeats) {
       WARPLINE_ASSIGN_OR_RETURN(const auto info, DescribeNext());
       const bool is_new = seen.insert(info.replica()).second;
       // An address that refuses has no socket, and a replica with two addresses has two.
       const int expected = std::min(channel_->sockets->Count(), listed > 0 ? listed : INT_MAX);
-      const bool early = std::ssize(seen) < expected && absl::Now() < connected;
+      const bool early = std::ssize(seen) < expected && Now() < connected;
       if (is_new || early) repeats = 0;
       if (early && !is_new) call_.Sleep(absl::Milliseconds(10));
     }

@@ -2,12 +2,14 @@
 #ifndef WARPLINE_CLIENT_CALLS_OPERATIONS_H_
 #define WARPLINE_CLIENT_CALLS_OPERATIONS_H_
 
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/runtime/async_calls.h"
 #include "client/runtime/call_context.h"
 #include "client/transport/client_core.h"
 #include "client/weights/upload.h"
@@ -23,6 +25,14 @@ absl::StatusOr<TopResult> Top(const std::shared_ptr<ClientCore>& core, CallConte
                               const TopArgs& args);
 absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args);
+
+// Each is null if the call has no shortcut. `args` must last until `done` has run.
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const SampleArgs& args,
+                                       std::function<void(SampleResult)> done);
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const ScoreArgs& args,
+                                       std::function<void(ScoreResult)> done);
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const TopArgs& args,
+                                       std::function<void(TopResult)> done);
 
 absl::StatusOr<Weights> Put(ClientCore& core, CallContext& call, WeightsContent content);
 

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/calls/allowed_mask.h"
+#include "client/calls/flight.h"
 #include "client/calls/row_fields.h"
 #include "client/calls/run_pieces.h"
 #include "client/weights/weights_source.h"
@@ -39,15 +40,11 @@ class RowCall {
   static absl::StatusOr<Result> Run(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                     const Operation& operation) {
     const Args& args = operation.args;
-    WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
-    WARPLINE_RETURN_IF_ERROR(CheckMatrix(input.field, *input.matrix));
-    WARPLINE_RETURN_IF_ERROR(CheckLengths(args, input.matrix->rows));
     const AllowedMask mask(args);
-    WARPLINE_RETURN_IF_ERROR(mask.CheckForm(Operation::kName));
-
+    WARPLINE_ASSIGN_OR_RETURN(const Input input, Check(args, mask));
     const RowCall checked(*core, call, operation, input);
-    const bool needs_shape = mask.needs_vocabulary() && !WeightsSource::HasShape(args.weights);
-    const bool hold = input.is_hidden() && (needs_shape || checked.CutRows(mask).several());
+    const bool hold =
+        checked.NeedsShape(mask) || (input.is_hidden() && checked.CutRows(mask).several());
     absl::StatusOr<Result> result;
     WARPLINE_RETURN_IF_ERROR(
         WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {
@@ -57,9 +54,41 @@ class RowCall {
     return result;
   }
 
+  // Null if the call has none. The operation's arguments must last until `done` has run.
+  static std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call,
+                                                const Operation& operation,
+                                                std::function<void(Result)> done) {
+    AllowedMask mask(operation.args);
+    const absl::StatusOr<Input> input = Check(operation.args, mask);
+    if (!input.ok() || input->bytes() > kSmallBytes) return nullptr;
+    const RowCall checked(core, call, operation, *input);
+    const Weights& weights = operation.args.weights;
+    if (checked.NeedsShape(mask) || !checked.CutRows(mask).small() ||
+        !checked.FitMask(weights, mask).ok()) {
+      return nullptr;
+    }
+    const RowRange rows{0, input->matrix->rows};
+    const auto make = [&](const std::string& id) {
+      return checked.MakeRequest({rows, id, v1::PRIORITY_INTERACTIVE}, mask);
+    };
+    auto read = [operation, rows, done = std::move(done)](const Reply& reply,
+                                                          double round_trip_us) {
+      const auto& response = Operation::ResponseIn(reply.message);
+      Result result = operation.MakeResult(rows.count);
+      if (!operation.Read(response, rows, result)) return false;
+      AddBadRows(response, result);
+      PiecesResult whole;
+      whole.Add({response.timing(), response.weights()}, round_trip_us, operation.args.weights);
+      done(Conclude(std::move(result), std::move(whole)));
+      return true;
+    };
+    return MakeFlight(core, call, weights, make, std::move(read));
+  }
+
  private:
   struct Input {
     bool is_hidden() const { return tensor == &Message::mutable_hidden; }
+    int64_t bytes() const { return matrix->rows * RowBytes(*matrix); }
 
     const char* field;
     const MatrixView* matrix;
@@ -72,8 +101,7 @@ class RowCall {
         operation_(operation),
         args_(operation.args),
         input_(input),
-        in_place_(core.shared.InPlace(call, input.matrix->data,
-                                      input.matrix->rows * RowBytes(*input.matrix))) {}
+        in_place_(core.shared.InPlace(call, input.matrix->data, input.bytes())) {}
 
   static absl::StatusOr<Input> FindInput(const Args& args) {
     if constexpr (HasDistribution<Args>) {
@@ -89,6 +117,40 @@ class RowCall {
     }
   }
 
+  static absl::StatusOr<Input> Check(const Args& args, const AllowedMask& mask) {
+    WARPLINE_ASSIGN_OR_RETURN(const Input input, FindInput(args));
+    WARPLINE_RETURN_IF_ERROR(CheckMatrix(input.field, *input.matrix));
+    WARPLINE_RETURN_IF_ERROR(CheckLengths(args, input.matrix->rows));
+    WARPLINE_RETURN_IF_ERROR(mask.CheckForm(Operation::kName));
+    return input;
+  }
+
+  static void AddBadRows(const auto& response, Result& result) {
+    for (const v1::BadRow& bad : response.bad_rows()) {
+      const bool repeats = bad.reason().empty() && !result.bad_rows.empty();
+      result.bad_rows.push_back(
+          {bad.row(), repeats ? result.bad_rows.back().reason : bad.reason()});
+    }
+  }
+
+  static Result Conclude(Result result, PiecesResult pieces) {
+    std::ranges::sort(result.bad_rows, {}, &BadRow::row);
+    result.timing = pieces.timing;
+    result.weights = std::move(pieces.weights);
+    return result;
+  }
+
+  // Whether the server must first be asked for the shape of the weights.
+  bool NeedsShape(const AllowedMask& mask) const {
+    return input_.is_hidden() && mask.needs_vocabulary() && !WeightsSource::HasShape(args_.weights);
+  }
+
+  absl::Status FitMask(const Weights& weights, AllowedMask& mask) const {
+    if (!input_.is_hidden()) return mask.SetVocabulary(input_.matrix->columns);
+    return WeightsSource::HasShape(weights) ? mask.SetVocabulary(weights.info().rows)
+                                            : absl::OkStatus();
+  }
+
   Pieces CutRows(const AllowedMask& mask) const {
     const MatrixView& input = *input_.matrix;
     const auto cut = [&](const ClientOptions& options) -> Pieces {
@@ -99,7 +161,7 @@ class RowCall {
   }
 
   absl::StatusOr<Request> MakeRequest(const Piece& piece, const AllowedMask& mask) const {
-    Request request{&piece.loan};
+    Request request{piece.loan};
     request.message.set_priority(piece.priority);
     Message& message = Operation::MessageIn(request.message);
     request.Attach(call_, *input_.matrix, piece.rows, *(message.*input_.tensor)());
@@ -122,10 +184,7 @@ class RowCall {
   // `weights` take the place of those in the arguments.
   absl::StatusOr<Result> RunWith(const Weights& weights) const {
     AllowedMask mask(args_);
-    if (!input_.is_hidden() || WeightsSource::HasShape(weights)) {
-      WARPLINE_RETURN_IF_ERROR(
-          mask.SetVocabulary(input_.is_hidden() ? weights.info().rows : input_.matrix->columns));
-    }
+    WARPLINE_RETURN_IF_ERROR(FitMask(weights, mask));
     Result result = operation_.MakeResult(input_.matrix->rows);
     std::mutex bad_rows_mutex;
     const auto run = [&](StreamPool::Lease& lease,
@@ -138,19 +197,12 @@ class RowCall {
             "the server did not return all that was asked for, so it is older than this client");
       }
       const std::lock_guard lock(bad_rows_mutex);
-      for (const v1::BadRow& bad : response.bad_rows()) {
-        const bool repeats = bad.reason().empty() && !result.bad_rows.empty();
-        result.bad_rows.push_back(
-            {bad.row(), repeats ? result.bad_rows.back().reason : bad.reason()});
-      }
+      AddBadRows(response, result);
       return PieceReply{response.timing(), response.weights()};
     };
     Pieces pieces = CutRows(mask);
     WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core_, call_, pieces, weights, run));
-    std::ranges::sort(result.bad_rows, {}, &BadRow::row);
-    result.timing = done.timing;
-    result.weights = std::move(done.weights);
-    return result;
+    return Conclude(std::move(result), std::move(done));
   }
 
   ClientCore& core_;

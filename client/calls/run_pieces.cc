@@ -15,16 +15,6 @@ namespace {
 // A call that loses its version this often is not going to finish.
 constexpr int kMaxStarts = 8;
 
-void Add(const v1::Timing& piece, double round_trip_us, Timing& sum) {
-  sum.queue_us += piece.queue_us();
-  sum.copy_us += piece.copy_us();
-  sum.kernel_us += piece.kernel_us();
-  sum.total_us += piece.total_us();
-  sum.wire_us += round_trip_us - piece.total_us();
-  sum.launch_rows = std::max(sum.launch_rows, piece.launch_rows());
-  ++sum.pieces;
-}
-
 absl::Status RunHeld(const std::shared_ptr<ClientCore>& core, CallContext& call,
                      const Weights& weights, WholeCall run) {
   for (int start = 0; start < kMaxStarts; ++start) {
@@ -39,6 +29,19 @@ absl::Status RunHeld(const std::shared_ptr<ClientCore>& core, CallContext& call,
 
 }  // namespace
 
+void PiecesResult::Add(PieceReply reply, double round_trip_us, const Weights& used) {
+  const v1::Timing& piece = reply.timing;
+  timing.queue_us += piece.queue_us();
+  timing.copy_us += piece.copy_us();
+  timing.kernel_us += piece.kernel_us();
+  timing.total_us += piece.total_us();
+  timing.wire_us += round_trip_us - piece.total_us();
+  timing.launch_rows = std::max(timing.launch_rows, piece.launch_rows());
+  ++timing.pieces;
+  const WeightsSource* source = WeightsSource::Of(used);
+  if (source == nullptr || !source->is_temporary()) weights = std::move(reply.weights);
+}
+
 absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Pieces& pieces,
                                        const Weights& weights, PieceBody body) {
   WeightsSource* source = WeightsSource::Of(weights);
@@ -52,13 +55,12 @@ absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Piec
       const auto timed = [&](const std::string& weights_id) -> absl::Status {
         const auto start = std::chrono::steady_clock::now();
         Loan loan(core.shared, call, lease);
-        absl::StatusOr<PieceReply> reply = body(lease, {rows, weights_id, priority, loan});
+        absl::StatusOr<PieceReply> reply = body(lease, {rows, weights_id, priority, &loan});
         WARPLINE_RETURN_IF_ERROR(loan.Settle(reply.status()));
         const std::chrono::duration<double, std::micro> round_trip =
             std::chrono::steady_clock::now() - start;
         const std::lock_guard lock(mutex);
-        Add(reply->timing, round_trip.count(), result.timing);
-        result.weights = std::move(reply->weights);
+        result.Add(*std::move(reply), round_trip.count(), weights);
         return absl::OkStatus();
       };
       return source == nullptr ? timed(weights.id()) : source->Use(core, call, lease, timed);
@@ -68,7 +70,6 @@ absl::StatusOr<PiecesResult> RunPieces(ClientCore& core, CallContext& call, Piec
   const auto drain = [&] { pieces.Drain(run); };
   core.helpers.Share(drain, pieces.width() - 1, drain);
   WARPLINE_RETURN_IF_ERROR(pieces.status());
-  if (source != nullptr && source->is_temporary()) result.weights.clear();
   return result;
 }
 

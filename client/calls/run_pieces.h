@@ -24,7 +24,7 @@ struct Piece {
   RowRange rows;
   const std::string& weights_id;  // As the weights are known on the replica that it goes to.
   v1::Priority priority;
-  Loan& loan;
+  Loan* loan = nullptr;
 };
 
 // Sends a piece on a stream, and takes its replies. It may run again for the same rows, and on
@@ -33,6 +33,9 @@ using PieceBody =
     absl::FunctionRef<absl::StatusOr<PieceReply>(StreamPool::Lease& lease, const Piece& piece)>;
 
 struct PiecesResult {
+  // Counts a piece of a call that uses `used`.
+  void Add(PieceReply reply, double round_trip_us, const Weights& used);
+
   Timing timing;
   std::string weights;  // The id that answered, unless it was a temporary's.
 };

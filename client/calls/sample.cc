@@ -37,15 +37,20 @@ struct SampleOperation {
   }
 
   const Args& args;
-  std::optional<uint64_t> seed;  // The caller's, or one that was picked for all the pieces.
+  // The caller's, or one that is picked for all the pieces.
+  std::optional<uint64_t> seed = args.seed || !args.row_seeds.empty() ? args.seed : RandomBits();
 };
 
 }  // namespace
 
 absl::StatusOr<SampleResult> Sample(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                     const SampleArgs& args) {
-  const bool pick_seed = !args.seed && args.row_seeds.empty();
-  return RowCall<SampleOperation>::Run(core, call, {args, pick_seed ? RandomBits() : args.seed});
+  return RowCall<SampleOperation>::Run(core, call, {args});
+}
+
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const SampleArgs& args,
+                                       std::function<void(SampleResult)> done) {
+  return RowCall<SampleOperation>::FindShortcut(core, call, {args}, std::move(done));
 }
 
 }  // namespace warpline::client

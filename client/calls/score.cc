@@ -38,4 +38,9 @@ absl::StatusOr<ScoreResult> Score(const std::shared_ptr<ClientCore>& core, CallC
   return RowCall<ScoreOperation>::Run(core, call, {args});
 }
 
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const ScoreArgs& args,
+                                       std::function<void(ScoreResult)> done) {
+  return RowCall<ScoreOperation>::FindShortcut(core, call, {args}, std::move(done));
+}
+
 }  // namespace warpline::client

@@ -38,17 +38,26 @@ struct TopOperation {
   const Args& args;
 };
 
+// The server checks it too, but the result's memory is set aside before that.
+absl::Status CheckN(int32_t n) {
+  constexpr int32_t kMaxN = 1024;
+  if (n >= 1 && n <= kMaxN) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("n: ", n, " is out of range; expected 1 to ", kMaxN));
+}
+
 }  // namespace
 
 absl::StatusOr<TopResult> Top(const std::shared_ptr<ClientCore>& core, CallContext& call,
                               const TopArgs& args) {
-  // The server checks it too, but the result's memory is set aside before that.
-  constexpr int32_t kMaxN = 1024;
-  if (args.n < 1 || args.n > kMaxN) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("n: ", args.n, " is out of range; expected 1 to ", kMaxN));
-  }
+  WARPLINE_RETURN_IF_ERROR(CheckN(args.n));
   return RowCall<TopOperation>::Run(core, call, {args});
+}
+
+std::shared_ptr<Shortcut> FindShortcut(ClientCore& core, CallContext& call, const TopArgs& args,
+                                       std::function<void(TopResult)> done) {
+  if (!CheckN(args.n).ok()) return nullptr;
+  return RowCall<TopOperation>::FindShortcut(core, call, {args}, std::move(done));
 }
 
 }  // namespace warpline::client

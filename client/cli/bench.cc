@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <memory>
@@ -86,36 +87,62 @@ absl::StatusOr<Timing> TimingOf(const absl::StatusOr<Result>& result) {
   return result->timing;
 }
 
-absl::StatusOr<Caller> MakeCaller(const Client& client, const CallOptions& options,
-                                  const BenchFlags& flags, const Workload& job) {
-  if (flags.job == "score") {
-    ScoreArgs args = {.hidden = job.input.view(), .weights = job.weights};
-    for (int64_t row = 0; row < flags.rows; ++row) args.tokens.push_back(row % job.outputs);
-    return [&client, options, args](int64_t /*index*/) {
-      return TimingOf(client.Score(args, options));
-    };
+// The callers of a run, in both styles.
+class Callers {
+ public:
+  Callers(const Client& client, const CallOptions& options) : client_(client), options_(options) {}
+
+  absl::Status Add(const BenchFlags& flags, const Workload& job) {
+    const MatrixView input = job.input.view();
+    if (flags.job == "score") {
+      ScoreArgs args = {.hidden = input, .weights = job.weights};
+      for (int64_t row = 0; row < flags.rows; ++row) args.tokens.push_back(row % job.outputs);
+      Add(args, &Client::Score, &Client::ScoreAsync);
+    } else if (flags.job == "top") {
+      Add(TopArgs{input, job.weights, static_cast<int32_t>(flags.top_k)}, &Client::Top,
+          &Client::TopAsync);
+    } else if (job.by_row) {
+      SampleArgs args = {.weights = job.weights, .top_k = {flags.top_k}, .seed = 1, .step = {0}};
+      (flags.job == "probs" ? args.probs : args.hidden) = input;
+      Add(args, &Client::Sample, &Client::SampleAsync);
+    } else {
+      WARPLINE_ASSIGN_OR_RETURN(
+          Matrix c, MakeMatrix(client_, flags.shared, input.dtype, flags.rows, job.outputs));
+      GemmArgs args = {.a = input, .weights = job.weights, .c = c.mutable_view()};
+      if (job.one_off) args.b = job.one_off->view();
+      results_.push_back(std::move(c));
+      Add(args, &Client::Gemm, &Client::GemmAsync);
+    }
+    return absl::OkStatus();
   }
-  if (flags.job == "top") {
-    const TopArgs args = {job.input.view(), job.weights, static_cast<int32_t>(flags.top_k)};
-    return
-        [&client, options, args](int64_t /*index*/) { return TimingOf(client.Top(args, options)); };
+
+  absl::StatusOr<LoadResult> Run(const BenchFlags& flags) const {
+    return flags.async ? RunLoad(flags, async_) : RunLoad(flags, blocking_);
   }
-  if (job.by_row) {
-    SampleArgs args = {.weights = job.weights, .top_k = {flags.top_k}, .seed = 1, .step = {0}};
-    (flags.job == "probs" ? args.probs : args.hidden) = job.input.view();
-    return [&client, options, args](int64_t index) mutable {
-      args.step[0] = index;
-      return TimingOf(client.Sample(args, options));
-    };
+
+ private:
+  static void SetStep(auto& args, int64_t index) {
+    if constexpr (requires { args.step; }) args.step[0] = index;
   }
-  WARPLINE_ASSIGN_OR_RETURN(
-      Matrix c, MakeMatrix(client, flags.shared, job.input.view().dtype, flags.rows, job.outputs));
-  GemmArgs args = {.a = job.input.view(), .weights = job.weights, .c = c.mutable_view()};
-  if (job.one_off) args.b = job.one_off->view();
-  return [&client, options, args, c](int64_t /*index*/) {
-    return TimingOf(client.Gemm(args, options));
-  };
-}
+
+  void Add(auto args, auto call, auto start) {
+    blocking_.push_back([this, args, call](int64_t index) mutable {
+      SetStep(args, index);
+      return TimingOf((client_.*call)(args, options_));
+    });
+    async_.push_back([this, args, start](int64_t index, CallDone done) mutable {
+      SetStep(args, index);
+      const auto told = [done = std::move(done)](const auto& result) { done(TimingOf(result)); };
+      (client_.*start)(args, options_, told).Detach();
+    });
+  }
+
+  const Client& client_;
+  const CallOptions options_;
+  std::vector<Matrix> results_;
+  std::vector<Caller> blocking_;
+  std::vector<AsyncCaller> async_;
+};
 
 Json Summarize(const BenchFlags& flags, const Workload& job, const LoadResult& load) {
   const double calls = load.latencies_us.size();
@@ -184,17 +211,17 @@ void PrintTable(const Workload& job, const Json& report) {
 
 }  // namespace
 
-absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags) {
+absl::Status Bench(RemoteOptions options, const BenchFlags& flags) {
+  // A call still counts while its callback starts the next.
+  options.client.max_async_calls = std::min(2 * flags.callers, 4096);
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   WARPLINE_ASSIGN_OR_RETURN(Workload job, PrepareWorkload(remote, flags));
   if (flags.shared) WARPLINE_RETURN_IF_ERROR(MoveToSharedMemory(remote.client, job.input));
   if (flags.shared && job.one_off)
     WARPLINE_RETURN_IF_ERROR(MoveToSharedMemory(remote.client, *job.one_off));
-  std::vector<Caller> callers(flags.callers);
-  for (Caller& call : callers) {
-    WARPLINE_ASSIGN_OR_RETURN(call, MakeCaller(remote.client, {options.timeout}, flags, job));
-  }
-  WARPLINE_ASSIGN_OR_RETURN(const LoadResult load, RunLoad(flags, callers));
+  Callers callers(remote.client, {options.timeout});
+  for (int i = 0; i < flags.callers; ++i) WARPLINE_RETURN_IF_ERROR(callers.Add(flags, job));
+  WARPLINE_ASSIGN_OR_RETURN(const LoadResult load, callers.Run(flags));
   if (load.latencies_us.empty()) {
     return load.errors > 0 ? load.first_error
                            : absl::InvalidArgumentError("no call was made; raise --duration");

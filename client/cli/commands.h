@@ -80,6 +80,7 @@ struct BenchFlags {
   double seconds = 5;
   int warmup = 3;
   bool shared = false;
+  bool async = false;
   bool json = false;
 };
 
@@ -92,7 +93,7 @@ absl::Status Sample(const RemoteOptions& options, const RowFlags& flags);
 absl::Status Score(const RemoteOptions& options, const RowFlags& flags);
 absl::Status Top(const RemoteOptions& options, const RowFlags& flags);
 absl::Status Verify(const RemoteOptions& options);
-absl::Status Bench(const RemoteOptions& options, const BenchFlags& flags);
+absl::Status Bench(RemoteOptions options, const BenchFlags& flags);
 
 }  // namespace warpline::cli
 

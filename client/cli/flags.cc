@@ -246,12 +246,15 @@ void AddBench(CLI::App& app, BenchFlags& flags) {
   AddText(app, "--weights", "ID|NAME", flags.weights,
           "Use these, and their shape, not random ones");
   AddNumber(app, "--callers", flags.callers, 1, 4096, "The most calls under way at once");
-  AddNumber(app, "--rate", flags.rate, 0, 1e9,
-            "Calls a second over all callers; 0 is a closed loop");
+  CLI::Option* rate = AddNumber(app, "--rate", flags.rate, 0, 1e9,
+                                "Calls a second over all callers; 0 is a closed loop");
   CLI::Option* duration = AddNumber(app, "--duration", flags.seconds, 1e-3, 1e9, "Seconds to run");
   AddNumber(app, "--count", flags.count, 1, 1'000'000'000'000, "Calls to make")->excludes(duration);
   AddNumber(app, "--warmup", flags.warmup, 0, 1'000'000'000,
             "Calls by each caller before timing starts");
+  app.add_flag("--async", flags.async,
+               "Callers have no threads: each call's callback starts the next")
+      ->excludes(rate);
   app.add_flag("--shared", flags.shared,
                "Keep inputs and results in shared memory, for a unix: target");
   app.add_flag("--json", flags.json, "Print one JSON object and not a table");

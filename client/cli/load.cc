@@ -7,6 +7,7 @@
 #include <barrier>
 #include <chrono>
 #include <cmath>
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -34,6 +35,20 @@ class Load {
         });
       }
     }
+    return Conclude();
+  }
+
+  absl::StatusOr<LoadResult> Run(const std::vector<AsyncCaller>& callers) {
+    Chain(callers, [this](const AsyncCaller& call) { WarmUp(call, 0); });
+    start_ = Clock::now();
+    if (warm_up_status_.ok()) Chain(callers, [this](const AsyncCaller& call) { Drive(call); });
+    return Conclude();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  absl::StatusOr<LoadResult> Conclude() {
     WARPLINE_RETURN_IF_ERROR(warm_up_status_);
     result_.seconds = Now();
     std::ranges::sort(result_.latencies_us);
@@ -46,10 +61,11 @@ class Load {
     return std::move(result_);
   }
 
- private:
-  using Clock = std::chrono::steady_clock;
-
   double Now() const { return Seconds(Clock::now() - start_).count(); }
+
+  bool Over(int64_t index, double time) const {
+    return flags_.count > 0 ? index >= flags_.count : time >= flags_.seconds;
+  }
 
   void WarmUp(const Caller& call) {
     absl::Status status;
@@ -64,12 +80,43 @@ class Load {
       const int64_t index = next_++;
       const double now = Now();
       const double due = flags_.rate > 0 ? index / flags_.rate : now;
-      if (flags_.count > 0 ? index >= flags_.count : std::max(now, due) >= flags_.seconds) return;
+      if (Over(index, std::max(now, due))) return;
       if (due > now) std::this_thread::sleep_for(Seconds(due - now));
       const double sent = Now();
       const absl::StatusOr<Timing> timing = call(index);
       Record(timing, 1e6 * (Now() - due), 1e6 * (sent - due));
     }
+  }
+
+  // Begins a chain of calls for each caller, and waits until all have ended.
+  void Chain(const std::vector<AsyncCaller>& callers, const auto& begin) {
+    chains_ = callers.size();
+    for (const AsyncCaller& call : callers) begin(call);
+    std::unique_lock lock(mutex_);
+    chain_ended_.wait(lock, [this] { return chains_ == 0; });
+  }
+
+  void EndChain(const absl::Status& warm_up = {}) {
+    const std::scoped_lock lock(mutex_);
+    warm_up_status_.Update(warm_up);
+    if (--chains_ == 0) chain_ended_.notify_one();
+  }
+
+  void WarmUp(const AsyncCaller& call, int made) {
+    if (made == flags_.warmup) return EndChain();
+    call(made, [this, &call, made](const absl::StatusOr<Timing>& timing) {
+      timing.ok() ? WarmUp(call, made + 1) : EndChain(timing.status());
+    });
+  }
+
+  void Drive(const AsyncCaller& call) {
+    const int64_t index = next_++;
+    const double sent = Now();
+    if (Over(index, sent)) return EndChain();
+    call(index, [this, &call, sent](const absl::StatusOr<Timing>& timing) {
+      Record(timing, 1e6 * (Now() - sent), 0);
+      Drive(call);
+    });
   }
 
   void Record(const absl::StatusOr<Timing>& timing, double latency_us, double late_us) {
@@ -92,7 +139,9 @@ class Load {
   const BenchFlags& flags_;
   Clock::time_point start_;
   std::atomic<int64_t> next_ = 0;
-  std::mutex mutex_;  // Guards the two below while callers may write them.
+  std::condition_variable chain_ended_;
+  std::mutex mutex_;  // Guards the three below while callers may write them.
+  size_t chains_ = 0;
   absl::Status warm_up_status_;
   LoadResult result_;
 };
@@ -104,6 +153,11 @@ double LoadResult::Percentile(double fraction) const {
 }
 
 absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Caller>& callers) {
+  return Load(flags).Run(callers);
+}
+
+absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags,
+                                   const std::vector<AsyncCaller>& callers) {
   return Load(flags).Run(callers);
 }
 

@@ -14,6 +14,10 @@ namespace warpline::cli {
 // Makes call number `index` and waits for it. Each caller has its own, and its own thread.
 using Caller = std::function<absl::StatusOr<Timing>(int64_t index)>;
 
+// Starts call number `index`. `done` runs on another thread.
+using CallDone = std::function<void(const absl::StatusOr<Timing>&)>;
+using AsyncCaller = std::function<void(int64_t index, CallDone done)>;
+
 struct LoadResult {
   // The value that `fraction` of the latencies do not exceed. There must be at least one.
   double Percentile(double fraction) const;
@@ -30,6 +34,9 @@ struct LoadResult {
 // At a fixed rate, latency counts from when a call was due, so a server cannot hide a stall by
 // holding its callers up. An error during the warm-up fails the run.
 absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags, const std::vector<Caller>& callers);
+// A closed loop, in which each caller starts its next call from the last one's callback.
+absl::StatusOr<LoadResult> RunLoad(const BenchFlags& flags,
+                                   const std::vector<AsyncCaller>& callers);
 
 }  // namespace warpline::cli
 

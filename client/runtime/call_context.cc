@@ -6,8 +6,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "absl/time/clock.h"
-
 namespace warpline::client {
 
 CallContext::Watch::Watch(CallContext& call, std::function<void()> wake) : call_(call) {
@@ -22,11 +20,11 @@ CallContext::Watch::~Watch() {
 }
 
 CallContext::CallContext(const CallOptions& options)
-    : deadline_(std::min(options.deadline, absl::Now() + options.timeout)) {}
+    : deadline_(std::min(options.deadline, Now() + options.timeout)) {}
 
 absl::Status CallContext::status() const {
   if (cancelled_) return absl::CancelledError("the call was cancelled");
-  if (absl::Now() >= deadline_) return absl::DeadlineExceededError("the call's deadline passed");
+  if (Now() >= deadline_) return absl::DeadlineExceededError("the call's deadline passed");
   return absl::OkStatus();
 }
 
@@ -39,7 +37,7 @@ void CallContext::Cancel() {
 
 void CallContext::Sleep(absl::Duration duration) {
   std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, absl::ToChronoTime(std::min(deadline_, absl::Now() + duration)),
+  changed_.wait_until(lock, absl::ToChronoTime(std::min(deadline_, Now() + duration)),
                       [&] { return cancelled_.load(); });
 }
 

@@ -2,6 +2,7 @@
 #define WARPLINE_CLIENT_RUNTIME_CALL_CONTEXT_H_
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -14,6 +15,9 @@
 #include "warpline/client.h"
 
 namespace warpline::client {
+
+// Not absl::Now, which takes a global lock on some virtual machines.
+inline absl::Time Now() { return absl::FromChrono(std::chrono::system_clock::now()); }
 
 // What the threads that work for one call share: its deadline, its cancellation, and the count of
 // references that gRPC holds to the caller's memory. Thread-safe.

@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include "absl/time/clock.h"
 #include "warpline/v1/warpline.pb.h"
 
 namespace warpline::client {
@@ -33,18 +32,18 @@ std::optional<RegionLink::Epoch> RegionLink::Add(CallContext& call, const std::s
     return epoch_;
   }
   ReadAnswers();
-  if ((socket_ == nullptr || leads_elsewhere()) && absl::Now() >= last_try_ + kPatience) Connect();
+  if ((socket_ == nullptr || leads_elsewhere()) && Now() >= last_try_ + kPatience) Connect();
   if (socket_ == nullptr || leads_elsewhere()) return std::nullopt;
   const auto [entry, is_new] = answers_.try_emplace(number);
   const Answer last = entry->second;
-  if (is_new || (last.came && !last.added && absl::Now() >= last.since + kPatience)) {
-    entry->second = {.since = absl::Now()};
+  if (is_new || (last.came && !last.added && Now() >= last.since + kPatience)) {
+    entry->second = {.since = Now()};
     if (!Ask(number, descriptor)) return std::nullopt;
   }
   for (const Epoch epoch = epoch_; epoch == epoch_ && !leads_elsewhere(); ReadAnswers()) {
     const Answer& answer = answers_.at(number);
     if (answer.added) return epoch;
-    if (answer.came || !call.status().ok() || absl::Now() >= answer.since + kPatience) break;
+    if (answer.came || !call.status().ok() || Now() >= answer.since + kPatience) break;
     const std::shared_ptr<const Descriptor> socket = socket_;
     lock.unlock();
     Readable(*socket, /*wait_ms=*/1);  // Briefly, since another thread may read the answer.
@@ -67,7 +66,7 @@ bool RegionLink::Lost(Epoch epoch) {
 
 void RegionLink::Connect() {
   Disconnect();
-  last_try_ = absl::Now();
+  last_try_ = Now();
   Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (connect(made.get(), reinterpret_cast<const sockaddr*>(&address_), sizeof(address_)) == 0) {
     socket_ = std::make_shared<const Descriptor>(std::move(made));

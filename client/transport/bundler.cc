@@ -1,27 +1,25 @@
 #include "client/transport/bundler.h"
 
-#include <cstdlib>
+#include <algorithm>
 #include <utility>
 
-#include "absl/time/clock.h"
+#include "absl/cleanup/cleanup.h"
+#include "client/transport/seat.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
 namespace {
 
-int Tune(const char* name, int usual) {  // TUNING
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
-
 // Calls share streams once there are more than this many for each connection.
-const int kCallsAlone = Tune("WL_ALONE", 2);
+constexpr int kCallsAlone = 6;
+// One thread drives each carrier, so the calls are spread over at least this many.
+constexpr int kLeastCarriers = 4;
 // Another carrier starts when each has this many riders. Several replicas need more carriers, or
 // some of them would have no work.
-const int kRiders = Tune("WL_RIDERS", 48);
+constexpr int kRiders = 64;
 constexpr int kRidersAmongReplicas = 8;
 // Carriers are replaced this often, so that they follow the pool's choice of replicas.
-constexpr absl::Duration kBoardingTime = absl::Milliseconds(100);
+constexpr absl::Duration kCarrierAge = absl::Milliseconds(500);
 // Enough for those that wait out a paused replica.
 constexpr int kMaxDrivers = 4096;
 
@@ -30,43 +28,66 @@ constexpr int kMaxDrivers = 4096;
 Bundler::Bundler(StreamPool& streams, Liveness& liveness, int connections)
     : streams_(streams), liveness_(liveness), connections_(connections), drivers_(kMaxDrivers) {}
 
+bool Bundler::crowded() const { return small_calls_ > kCallsAlone * connections_; }
+
 absl::StatusOr<StreamPool::Lease> Bundler::Take(CallContext& call) {
-  if (small_calls_ <= kCallsAlone * connections_) return streams_.Take(call);
-  std::vector<std::shared_ptr<Carrier>> held;
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Carrier> emptiest = Emptiest(held);
-  const int enough = liveness_.several() ? kRidersAmongReplicas : kRiders;
-  const bool start = !starting_ && (emptiest == nullptr || emptiest->riders() >= enough);
-  starting_ |= start;
-  lock.unlock();
-  if (start) return StartCarrier(call);
-  std::unique_ptr<RunStream> seat = emptiest ? emptiest->Board() : nullptr;
-  if (seat == nullptr) return streams_.Take(call);
-  return StreamPool::Lease(std::move(seat));
+  // A driver that took a seat might wait for itself.
+  if (!crowded() || Carrier::DrivenHere() != nullptr) return streams_.Take(call);
+  const std::shared_ptr<Carrier> emptiest = Emptiest();
+  if (!HasRoom(emptiest.get()) && !starting_.exchange(true)) return StartCarrier(call);
+  std::optional<Carrier::Ticket> ticket = emptiest ? emptiest->Board() : std::nullopt;
+  if (!ticket) return streams_.Take(call);
+  return StreamPool::Lease(MakeSeat(*std::move(ticket), liveness_));
 }
 
-std::shared_ptr<Carrier> Bundler::Emptiest(std::vector<std::shared_ptr<Carrier>>& held) {
-  const absl::Time now = absl::Now();
+std::optional<Carrier::Ticket> Bundler::BoardAtOnce() {
+  // A callback's next call stays on its thread. The rider that it follows has yet to leave.
+  Carrier* const here = Carrier::DrivenHere();
+  if (here != nullptr && here->pool() == &streams_ && !here->old(Now()) &&
+      here->riders() <= MostRiders()) {
+    return here->Board();
+  }
+  const std::shared_ptr<Carrier> emptiest = Emptiest();
+  if (emptiest == nullptr || !(HasRoom(emptiest.get()) || starting_)) return std::nullopt;
+  return emptiest->Board();
+}
+
+std::shared_ptr<Carrier> Bundler::Emptiest() {
+  const auto rank = [now = Now()](const Carrier& one) {
+    return std::pair(one.old(now), one.riders());
+  };
   std::shared_ptr<Carrier> emptiest;
+  std::vector<std::shared_ptr<Carrier>> held;  // So that no stream is closed under the lock.
+  const std::lock_guard lock(mutex_);
   held.reserve(open_.size());
-  std::erase_if(open_, [&](const Open& open) {
-    const std::shared_ptr<Carrier>& carrier = held.emplace_back(open.carrier.lock());
-    if (carrier == nullptr || carrier->closed() || now >= open.until) return true;
-    if (emptiest == nullptr || carrier->riders() < emptiest->riders()) emptiest = carrier;
+  std::erase_if(open_, [&](const std::weak_ptr<Carrier>& weak) {
+    const std::shared_ptr<Carrier>& carrier = held.emplace_back(weak.lock());
+    if (carrier == nullptr || carrier->closed()) return true;
+    if (emptiest == nullptr || rank(*carrier) < rank(*emptiest)) emptiest = carrier;
     return false;
   });
   return emptiest;
 }
 
+int Bundler::MostRiders() const {
+  const int share = (small_calls_ + kLeastCarriers - 1) / kLeastCarriers;
+  return std::clamp(share, kRidersAmongReplicas,
+                    liveness_.several() ? kRidersAmongReplicas : kRiders);
+}
+
+bool Bundler::HasRoom(const Carrier* carrier) const {
+  return carrier != nullptr && !carrier->old(Now()) && carrier->riders() < MostRiders();
+}
+
 absl::StatusOr<StreamPool::Lease> Bundler::StartCarrier(CallContext& call) {
-  absl::StatusOr<StreamPool::Lease> lease = streams_.Take(call);
-  std::unique_lock lock(mutex_);
-  starting_ = false;
-  WARPLINE_RETURN_IF_ERROR(lease.status());
-  auto carrier = std::make_shared<Carrier>(*std::move(lease), liveness_);
-  StreamPool::Lease seat(carrier->Board());
-  open_.push_back({carrier, absl::Now() + kBoardingTime});
-  lock.unlock();
+  const absl::Cleanup over = [this] { starting_ = false; };
+  WARPLINE_ASSIGN_OR_RETURN(StreamPool::Lease lease, streams_.Take(call));
+  auto carrier = std::make_shared<Carrier>(std::move(lease), Now() + kCarrierAge);
+  StreamPool::Lease seat(MakeSeat(carrier->Board().value(), liveness_));
+  {
+    const std::lock_guard lock(mutex_);
+    open_.push_back(carrier);
+  }
   drivers_.Post([carrier = std::move(carrier)] { carrier->Drive(); });
   return seat;
 }

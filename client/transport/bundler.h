@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,18 +30,21 @@ class Bundler {
 
   Bundler(StreamPool& streams, Liveness& liveness, int connections);
 
+  // Whether there are so many small calls that they share carriers.
+  bool crowded() const;
+
   // A stream to any replica, or a seat on one.
   absl::StatusOr<StreamPool::Lease> Take(CallContext& call);
 
- private:
-  struct Open {
-    std::weak_ptr<Carrier> carrier;
-    absl::Time until;  // When it stops taking riders.
-  };
+  // Never blocks, and so gives nothing when it is time to start another carrier.
+  std::optional<Carrier::Ticket> BoardAtOnce();
 
-  // The open carrier with the fewest riders, if any. It needs the lock, and puts what it looked at
-  // in `held`, so that no stream is closed under that.
-  std::shared_ptr<Carrier> Emptiest(std::vector<std::shared_ptr<Carrier>>& held);
+ private:
+  // The open carrier with the fewest riders, if any. An old one serves only until its successor has
+  // started, so that calls do not each open a stream meanwhile.
+  std::shared_ptr<Carrier> Emptiest();
+  int MostRiders() const;
+  bool HasRoom(const Carrier* carrier) const;
   absl::StatusOr<StreamPool::Lease> StartCarrier(CallContext& call);
 
   StreamPool& streams_;
@@ -48,8 +52,8 @@ class Bundler {
   const int connections_;
   std::atomic<int> small_calls_ = 0;
   std::mutex mutex_;
-  std::vector<Open> open_;
-  bool starting_ = false;
+  std::vector<std::weak_ptr<Carrier>> open_;
+  std::atomic<bool> starting_ = false;  // One carrier starts at a time.
   Workers drivers_;
 };
 

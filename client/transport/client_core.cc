@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "client/transport/tls.h"
 #include "tensor/status_macros.h"
 
@@ -65,7 +64,7 @@ ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transpo
 absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const {
   WARPLINE_RETURN_IF_ERROR(call.status());
   absl::Status status = attempt();
-  const absl::Time give_up = absl::Now() + options.retry_for;
+  const absl::Time give_up = Now() + options.retry_for;
   // A lost stream is replaced at once: another replica is probably there.
   absl::Duration backoff = IsBusy(status) ? kFirstBackoff : absl::ZeroDuration();
   while (IsBusy(status) || absl::IsUnavailable(status)) {
@@ -75,7 +74,7 @@ absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status
           absl::StrCat("cannot reach a Warpline server at ", options.target,
                        options.tls ? " with TLS: " : " without TLS: ", status.message()));
     }
-    if (absl::Now() >= give_up) {
+    if (Now() >= give_up) {
       return {status.code(),
               absl::StrCat("gave up on ", options.target, " after ",
                            absl::FormatDuration(options.retry_for), ": ", status.message())};

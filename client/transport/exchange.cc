@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "tensor/shape.h"
 #include "tensor/status_macros.h"
 
@@ -35,20 +34,29 @@ void Request::Attach(CallContext& call, const MatrixView& matrix, RowRange rows,
   Attach(BorrowRows(call, matrix, rows), tensor);
 }
 
-absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request) {
-  request.message.set_tag(lease.stream().tag());
+absl::Cord EncodeRequest(const CallContext& call, uint64_t tag, Request& request) {
+  request.message.set_tag(tag);
   if (call.deadline() != absl::InfiniteFuture()) {
     request.message.set_timeout_us(
-        std::max<int64_t>(1, absl::ToInt64Microseconds(call.deadline() - absl::Now())));
+        std::max<int64_t>(1, absl::ToInt64Microseconds(call.deadline() - Now())));
   }
+  return Encode(request.message, request.attachments);
+}
+
+absl::StatusOr<Reply> DecodeReply(const absl::Cord& wire) {
+  Reply reply;
+  WARPLINE_ASSIGN_OR_RETURN(reply.attachments, Decode(wire, reply.message));
+  return reply;
+}
+
+absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request) {
   lease.set_idle(false);
-  return lease.stream().Send(call, Encode(request.message, request.attachments));
+  return lease.stream().Send(call, EncodeRequest(call, lease.stream().tag(), request));
 }
 
 absl::StatusOr<Reply> Receive(CallContext& call, StreamPool::Lease& lease) {
   WARPLINE_ASSIGN_OR_RETURN(const absl::Cord wire, lease.stream().Receive(call));
-  Reply reply;
-  WARPLINE_ASSIGN_OR_RETURN(reply.attachments, Decode(wire, reply.message));
+  WARPLINE_ASSIGN_OR_RETURN(Reply reply, DecodeReply(wire));
   const v1::Error& error = reply.message.error();
   // A server that has lost its device answers without waiting for the work to stop.
   lease.set_idle(reply.message.done() &&

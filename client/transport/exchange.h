@@ -42,7 +42,10 @@ struct Reply {
   Attachments attachments;
 };
 
-// Sets the tag and the timeout, and sends.
+// Sets the tag and the timeout first.
+absl::Cord EncodeRequest(const CallContext& call, uint64_t tag, Request& request);
+absl::StatusOr<Reply> DecodeReply(const absl::Cord& wire);
+
 absl::Status Send(CallContext& call, StreamPool::Lease& lease, Request request);
 
 // The next reply, or the error that it carries.

@@ -55,6 +55,10 @@ void Liveness::Doubt() {
   ++doubts_;
 }
 
+void Liveness::NoteTimeout(const std::string& replica, absl::Time sent) {
+  if (several_ && OfReplica(replica)->last() < sent) Doubt();
+}
+
 absl::Status Silence::Update(absl::Time now, const Traffic& traffic, absl::Time heard) {
   if (traffic_ && traffic.MovedSince(*traffic_)) moved_ = now;
   traffic_ = traffic;

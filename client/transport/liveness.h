@@ -46,6 +46,8 @@ class Liveness {
   // Says that a replica may be paused. The stream pool then makes new connections. gRPC uses a
   // connection only once its server has spoken, so those leave the replica out until it wakes.
   void Doubt();
+  // Doubts if there are other replicas, and this one has been silent since a request was `sent`.
+  void NoteTimeout(const std::string& replica, absl::Time sent);
   // Grows with each Doubt, at most once a second.
   uint64_t doubts() const { return doubts_; }
 

@@ -13,6 +13,8 @@
 
 namespace warpline::client {
 
+inline constexpr int64_t kSmallBytes = int64_t{48} << 10;
+
 // How to cut a call whose rows the server reads and writes in shared memory. It spreads one request
 // over its lanes by itself. The size is one that gRPC could still carry.
 inline ClientOptions InPlaceCutting() {
@@ -34,7 +36,7 @@ class Pieces {
   bool several() const { return EndOfPiece(0) < rows_; }
 
   // Whether the call is one request that is small enough to travel in a bundle.
-  bool small() const { return !several() && rows_ * row_bytes_ <= int64_t{48} << 10; }
+  bool small() const { return !several() && rows_ * row_bytes_ <= kSmallBytes; }
 
   // Runs `body` on ranges until there are none left.
   void Drain(absl::FunctionRef<absl::Status(RowRange)> body);

@@ -5,7 +5,6 @@
 #include <ranges>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -44,7 +43,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::Take(CallContext& call, const std:
 
 absl::StatusOr<std::optional<StreamPool::Lease>> StreamPool::Search(CallContext& call,
                                                                     Wanted wanted) {
-  const absl::Time give_up = absl::Now() + kSearchTime;
+  const absl::Time give_up = Now() + kSearchTime;
   std::set<std::string> peers_seen;
   for (int misses = 1;; ++misses) {
     Channel used;
@@ -55,7 +54,7 @@ absl::StatusOr<std::optional<StreamPool::Lease>> StreamPool::Search(CallContext&
     const int addresses = used->sockets->Count();
     if (std::ssize(peers_seen) >= addresses) break;
     if (misses <= 2 * addresses) continue;
-    if (absl::Now() >= give_up) break;
+    if (Now() >= give_up) break;
     call.Sleep(absl::Milliseconds(10));
   }
   // Behind a load balancer, each connection may lead to another replica.
@@ -82,7 +81,7 @@ absl::StatusOr<StreamPool::Lease> StreamPool::TakeOrOpen(CallContext& call, Want
   const size_t index = least_busy - connections_.begin();
   Connection& connection = *least_busy;
   ++connection.leases;
-  if (absl::Now() >= connection.expiry) Renew(connection, closing);
+  if (Now() >= connection.expiry) Renew(connection, closing);
   const uint64_t generation = connection.generation;
   if (explore && connection.probes_left > 0) {
     --connection.probes_left;
@@ -146,7 +145,7 @@ void StreamPool::Renew(Connection& connection, Streams& closing) {
   connection.idle.clear();
   // The first generations are brief, because they may begin before every replica has connected.
   connection.lifetime = std::min(max_stream_age_, 4 * connection.lifetime);
-  connection.expiry = absl::Now() + connection.lifetime;
+  connection.expiry = Now() + connection.lifetime;
   ++connection.generation;
   connection.replicas_seen.clear();
   std::erase_if(replicas_, [](const auto& entry) { return entry.second.leases == 0; });

@@ -34,7 +34,8 @@ class StreamPool {
     const std::string& replica() const { return stream().replica(); }
 
     bool is_seat() const { return seat_ != nullptr; }
-    WholeStream& whole() const { return *stream_; }  // Not for a seat.
+    WholeStream& whole() const { return *stream_; }   // Not for a seat.
+    const StreamPool* pool() const { return pool_; }  // Null for a seat.
 
     // Whether nothing is under way on the stream.
     bool idle() const { return idle_; }

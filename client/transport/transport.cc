@@ -15,7 +15,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "client/transport/target.h"
 #include "client/transport/tls.h"
 #include "proto/codec.h"
@@ -41,6 +40,8 @@ constexpr absl::Duration kProbeAfter = absl::Seconds(kPingSeconds + 2);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(200);
 // How long an abandoned write may take to drain before its connection is cut.
 constexpr absl::Duration kDrainTime = absl::Milliseconds(250);
+// Requests that follow the first replies of a long bundle do not wait for the last.
+constexpr size_t kRepliesBetweenWrites = 7;
 
 class GrpcStream final : public WholeStream {
  public:
@@ -56,7 +57,7 @@ class GrpcStream final : public WholeStream {
   ~GrpcStream() override {
     context_.TryCancel();
     while (pending_.any() || waking_) {
-      if (!Poll(absl::Now() + kDrainTime)) channel_->sockets->Cut(context_.peer());
+      if (!Poll(Now() + kDrainTime)) channel_->sockets->Cut(context_.peer());
     }
     queue_.Shutdown();
   }
@@ -126,6 +127,10 @@ class GrpcStream final : public WholeStream {
     if (replies_.empty()) {
       StartReading();
       WARPLINE_RETURN_IF_ERROR(WaitWhile(call, waiting));
+    } else if (replies_.size() % kRepliesBetweenWrites == 0) {
+      while (pending_[kWrite] && Poll(absl::InfinitePast())) {
+      }
+      waiting();
     }
     if (stop) return std::nullopt;
     return Receive(call);
@@ -204,7 +209,7 @@ class GrpcStream final : public WholeStream {
     const CallContext::Watch watch(call, [&] { probe.Cancel(); });
     const Channel channel = transport_.NewChannel();
     while (transport_.OpenRun(probe, channel).ok() && replica_heard_->last() == heard &&
-           !Poll(absl::Now() + kLookInterval / 4)) {
+           !Poll(Now() + kLookInterval / 4)) {
     }
     replica_heard_->probing = false;
   }
@@ -217,15 +222,15 @@ class GrpcStream final : public WholeStream {
   absl::Status WaitWhile(CallContext& call, absl::FunctionRef<bool()> waiting) {
     Liveness& liveness = transport_.liveness();
     const CallContext::Watch watch(call, [this] { context_.TryCancel(); });
-    const absl::Time start = absl::Now();
+    const absl::Time start = Now();
     Silence silence(start, liveness.several() ? std::min(limit_, kSilenceAmongSeveral) : limit_,
                     unanswered_bytes_);
     bool doubted = false;
     while (waiting() && call.status().ok()) {
-      if (Poll(std::min(call.deadline(), absl::Now() + kLookInterval))) continue;
+      if (Poll(std::min(call.deadline(), Now() + kLookInterval))) continue;
       const absl::Time heard = LastHeard();
       const absl::Status alive =
-          silence.Update(absl::Now(), channel_->sockets->Measure(context_.peer()), heard);
+          silence.Update(Now(), channel_->sockets->Measure(context_.peer()), heard);
       const bool suspect =
           silence.length() >= kDoubtAfter || (!call.status().ok() && heard < start);
       if (!alive.ok() || (suspect && liveness.several() && !std::exchange(doubted, true))) {

@@ -82,12 +82,7 @@ absl::Status WeightsSource::Use(ClientCore& core, CallContext& call, Lease& leas
     return absl::InvalidArgumentError(
         "weights: a temporary or a hold serves only the client that made it");
   }
-  Copy copy{.id = kind_ == Kind::kLasting ? id_ : ""};
-  {
-    const std::lock_guard lock(mutex_);
-    const auto found = replicas_.find(lease.replica());
-    if (found != replicas_.end() && found->second.copy.generation > 0) copy = found->second.copy;
-  }
+  Copy copy = CopyOn(lease.replica());
   if (!copy.id.empty()) {
     if (absl::Status status = request(copy.id); !absl::IsNotFound(status)) return status;
   }
@@ -97,6 +92,17 @@ absl::Status WeightsSource::Use(ClientCore& core, CallContext& call, Lease& leas
   // The new copy was lost as well, as when the server closes its idle stream. Retry as a whole.
   return client::MarkRetryable(absl::AbortedError(
       absl::StrCat("a replica lost the weights before they were used: ", status.message())));
+}
+
+std::string WeightsSource::IdOn(const ClientCore& core, const std::string& replica) {
+  return core_ == nullptr || core_.get() == &core ? CopyOn(replica).id : "";
+}
+
+WeightsSource::Copy WeightsSource::CopyOn(const std::string& replica) {
+  const std::lock_guard lock(mutex_);
+  const auto found = replicas_.find(replica);
+  if (found != replicas_.end() && found->second.copy.generation > 0) return found->second.copy;
+  return {.id = kind_ == Kind::kLasting ? id_ : ""};
 }
 
 absl::StatusOr<WeightsSource::Copy> WeightsSource::Restore(ClientCore& core, CallContext& call,

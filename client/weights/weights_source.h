@@ -50,6 +50,9 @@ class WeightsSource {
   absl::Status Use(client::ClientCore& core, client::CallContext& call, Lease& lease,
                    absl::FunctionRef<absl::Status(const std::string& id)> request);
 
+  // The id to try on `replica`. Empty if Use would have more to do, or would refuse.
+  std::string IdOn(const client::ClientCore& core, const std::string& replica);
+
   // Frees a temporary or a hold, and keeps its streams for other calls. Destruction frees them too,
   // a little later, by closing the streams. Nothing else may be using this source.
   void Release(const client::CallContext& call);
@@ -73,6 +76,7 @@ class WeightsSource {
                 std::shared_ptr<client::ClientCore> core);
   static Weights Wrap(std::unique_ptr<WeightsSource> source, TensorInfo info);
 
+  Copy CopyOn(const std::string& replica);
   // A copy that is newer than `lost`.
   absl::StatusOr<Copy> Restore(client::ClientCore& core, client::CallContext& call, Lease& lease,
                                const Copy& lost);

@@ -25,6 +25,18 @@ TEST(Load, MakesExactlyTheCallsAskedForAndCountsFailures) {
   EXPECT_EQ(result.sums.kernel_us, 180);
 }
 
+TEST(Load, ChainsOfCallbacksMakeExactlyTheCallsAskedFor) {
+  std::atomic<int> made = 0;
+  const AsyncCaller call = [&](int64_t index, const CallDone& done) {
+    ++made;
+    done(index % 10 == 9 ? absl::StatusOr<Timing>(absl::UnavailableError("gone")) : Timing());
+  };
+  const LoadResult result = RunLoad({.count = 100, .warmup = 2}, std::vector(3, call)).value();
+  EXPECT_EQ(made, 106);
+  EXPECT_EQ(result.latencies_us.size(), 90);
+  EXPECT_EQ(result.errors, 10);
+}
+
 TEST(Load, AFailedWarmUpFailsTheRun) {
   const Caller call = [](int64_t /*index*/) { return absl::NotFoundError("no weights"); };
   EXPECT_TRUE(absl::IsNotFound(RunLoad({.count = 100}, {call, call}).status()));
@@ -36,10 +48,13 @@ TEST(Load, AtAFixedRateAStallCountsAgainstEveryCallThatItHeldUp) {
     if (index == 0) absl::SleepFor(absl::Milliseconds(50));
     return Timing();
   };
-  const LoadResult all = RunLoad({.rate = 1000, .count = 10, .warmup = 0}, {stalls_once}).value();
+  const LoadResult all =
+      RunLoad({.rate = 1000, .count = 10, .warmup = 0}, std::vector<Caller>{stalls_once}).value();
   EXPECT_GE(all.latencies_us.front(), 40'000);
 
-  const auto cut = RunLoad({.rate = 1000, .seconds = 0.04, .warmup = 0}, {stalls_once}).value();
+  const auto cut =
+      RunLoad({.rate = 1000, .seconds = 0.04, .warmup = 0}, std::vector<Caller>{stalls_once})
+          .value();
   EXPECT_GE(cut.unsent, 39);
 }
 

@@ -1,6 +1,6 @@
 warpline_test(client_test
-  SOURCES lifetime_test.cc replicas_test.cc results_test.cc server_process.cc shared_test.cc
-          transport_test.cc weights_test.cc
+  SOURCES bundles_test.cc lifetime_test.cc replicas_test.cc results_test.cc server_process.cc
+          shared_test.cc transport_test.cc weights_test.cc
   LINK warpline::client absl::cord absl::synchronization gRPC::grpc++)
 
 # Built here too, so that the linters see it.

@@ -1,4 +1,4 @@
-// Shared matrices and bundles, where the scenarios cannot see: addresses, and asynchronous calls.
+// Shared matrices, where the scenarios cannot see: their addresses and lifetimes.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -92,23 +92,6 @@ TEST_F(SharedMatrices, AnImpossibleShapeIsRefused) {
   EXPECT_THAT(client_.MakeShared(DType::kF32, -1, 4),
               Fails(absl::StatusCode::kInvalidArgument, ""));
   EXPECT_THAT(client_.MakeShared(DType::kF32, 0, 4), Succeeds());
-}
-
-TEST(Bundles, CancellingSomeCallsLeavesTheOthers) {
-  const ServerProcess server;
-  const Client client = Connect(server.address(), {.connections = 1});
-  for (int round = 0; round < 30; ++round) {
-    std::vector<Pending<SampleResult>> calls;
-    calls.reserve(96);
-    for (int i = 0; i < 96; ++i) calls.push_back(client.SampleAsync(OneHot()));
-    for (int i = 0; i < 96; i += 3) calls[i].Cancel();
-    for (int i = 0; i < 96; ++i) {
-      const absl::StatusOr<SampleResult> result = calls[i].Wait();
-      if (i % 3 == 0 && absl::IsCancelled(result.status())) continue;
-      ASSERT_THAT(result, Succeeds());
-      EXPECT_THAT(result->tokens, testing::ElementsAre(2));
-    }
-  }
 }
 
 }  // namespace

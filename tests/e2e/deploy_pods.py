@@ -91,6 +91,9 @@ class Pod:
                     yield from ["--ro-bind", sources[name], mount["mountPath"]]
                 case {"persistentVolumeClaim": {"claimName": name}}:
                     yield from ["--ro-bind", sources[name], mount["mountPath"]]
+                case {"emptyDir": {}, "name": name}:
+                    (folder := network.folder / f"empty-{name}").mkdir(exist_ok=True)
+                    yield from ["--bind", folder, mount["mountPath"]]
         assert self._container["securityContext"]["readOnlyRootFilesystem"]
         yield from ["--remount-ro", "/", "--clearenv", "--setenv", "PATH", "/programs"]
         for name, value in environment(self._container, network.pod_ip).items():

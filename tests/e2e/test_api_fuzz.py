@@ -67,7 +67,9 @@ def test_random_requests_are_served_or_refused_by_name(start_server, kind):
             reply = stream.read()
         outcomes[reply.WhichOneof("result")] += 1
         if reply.HasField("error"):
-            assert reply.error.code == Code.INVALID_ARGUMENT.value[0], (seed, reply)
+            no_region = reply.error.message.startswith("into: there is no region")
+            code = Code.FAILED_PRECONDITION if no_region else Code.INVALID_ARGUMENT
+            assert reply.error.code == code.value[0], (seed, reply)
             assert reply.error.message.split()[0].rstrip(":") in [*fields, "input"], (seed, reply)
         assert all(-1 <= token < VOCABULARY for token in reply.sample.tokens)
     assert outcomes[kind] > 100 and outcomes["error"] > 100

@@ -131,6 +131,12 @@ def test_pods_with_every_component_are_admitted(cluster, overlay):
     assert pod["spec"]["runtimeClassName"] == "nvidia"
 
 
+def test_a_pod_with_its_own_caller_is_admitted(cluster):
+    cluster.apply(render("hopper", "preload", "same-pod", "monitoring"))
+    pod = eventually(cluster.pods)[0]
+    assert [one["name"] for one in pod["spec"]["containers"]] == ["server", "caller"]
+
+
 def test_the_namespace_refuses_a_pod_that_is_not_restricted(cluster):
     cluster.apply((K8S / "base/namespace.yaml").read_text())
     spec = pod_spec(render("b200"))

@@ -79,6 +79,20 @@ def test_the_container_serves_under_each_name_and_drains(network, sources):
     assert server.wait(spec["terminationGracePeriodSeconds"]) == 0
 
 
+def test_a_caller_in_the_same_pod_uses_shared_memory(network):
+    manifests = render("cpu", "same-pod")
+    assert not objects("Service", manifests)
+    spec = pod_spec(manifests)
+    server, caller = spec["containers"]
+    # A row of 513 KB can then arrive only through shared memory.
+    server["args"] = [one for one in server["args"] if "max-message-bytes" not in one]
+    server["args"].append("--max-message-bytes=128KiB")
+    network.start(spec | {"containers": [server]}, {}).await_probes()
+    caller["command"] = ["warpline", "bench", "--rows", "4", "--count", "3"]
+    pod = network.start(spec | {"containers": [caller]}, {})
+    assert pod.wait() == 0, pod.log()
+
+
 def test_the_container_serves_on_an_ipv6_cluster(bin_dir, tmp_path, sources):
     with Network(bin_dir, tmp_path, pod_ip="::1") as network:
         if "::1" not in run(*network.enter, "ip", "address"):
@@ -131,10 +145,13 @@ def memory_bound(given):
     )
 
 
-@pytest.mark.parametrize("overlay", [*OVERLAYS, "the manual's example"])
+@pytest.mark.parametrize("overlay", [*OVERLAYS, "the manual's example", "same-pod"])
 def test_memory_is_the_servers_bound_rounded_up(bin_dir, overlay):
-    spec = pod_spec(render(overlay) if overlay in OVERLAYS else render_example())
-    (container,) = spec["containers"]
+    if overlay == "same-pod":
+        manifests = render("hopper", overlay)
+    else:
+        manifests = render(overlay) if overlay in OVERLAYS else render_example()
+    container = pod_spec(manifests)["containers"][0]
     defaults = re.findall(r"(--[\w-]+) \w+=(\w+)", run(bin_dir / "warpline-server", "--help"))
     bound = memory_bound(dict(defaults) | flags(container))
     for kind in ("requests", "limits"):

@@ -2,7 +2,6 @@
 
 import threading
 
-import libraries
 import numpy as np
 import pytest
 import warpline
@@ -381,9 +380,8 @@ def test_a_head_without_a_name_is_uploaded_again_whole(connect, start_server):
     assert (after.weights, after.scores.tobytes()) == (head.id, before.scores.tobytes())
 
 
-def test_only_the_pieces_of_a_cut_call_are_background(bin_dir, scripted):
-    """Python would send these as unary calls, which have no priority. It has its own test."""
-    with libraries.connect("cpp", bin_dir, scripted.target, **CUT) as client:
+def test_only_the_pieces_of_a_cut_call_are_background(connect, scripted):
+    with connect(scripted.target, **CUT) as client:
         client.sample(np.ones((1, 256), np.float32), first_row=7)
         client.sample(np.ones((6, 256), np.float32))
     assert scripted.priorities == [pb.PRIORITY_INTERACTIVE] + [pb.PRIORITY_BACKGROUND] * 6

@@ -135,7 +135,9 @@ std::vector<std::string> Seeds() {
 
 bool Check(const std::string& input) {
   if (input.empty()) return false;
-  const std::string wire = input.substr(1);
+  // Short messages go straight to protobuf, so most are lengthened with an unknown field.
+  const std::string padding = input[0] % 4 == 0 ? "" : "\xfa\x7f\x80\x02" + std::string(256, 'x');
+  const std::string wire = padding + input.substr(1);
   const absl::Cord chunked = Chunked(wire, input[0]);
   const bool request = CheckAs<v1::RunRequest>(wire, chunked);
   return CheckAs<v1::RunResponse>(wire, chunked) || request;

@@ -56,8 +56,8 @@ smaller() { on_smaller_cards list_kernels; }
 smaller-sanitizer() { on_smaller_cards list_sanitizer; }
 
 server() {
-  python3 -m pytest -q tests/e2e/test_{api*,draw_spec,faults,gpus,heads,names,overload,real_rows}.py \
-    tests/e2e/test_{rounding,run_stream,score,screen,store,top}.py
+  python3 -m pytest -q tests/e2e/test_{api*,bundles,draw_spec,faults,gpus,heads,names,overload,real_rows}.py \
+    tests/e2e/test_{rounding,run_stream,score,screen,shared_memory,store,top}.py
 }
 
 library() {

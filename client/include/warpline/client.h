@@ -70,7 +70,8 @@ template <typename T>
 class [[nodiscard]] Pending {
  public:
   // Runs once, on one of the client's threads, before Wait returns. It may start other calls, but
-  // must not wait for one, nor destroy this call's Pending or the client.
+  // must not wait for one, nor destroy this call's Pending or the client. Other calls' results may
+  // wait for it to return.
   using Callback = std::function<void(const absl::StatusOr<T>&)>;
 
   Pending(std::future<absl::StatusOr<T>> result, std::function<void()> cancel)

@@ -86,12 +86,19 @@ class Suites:
         """Hidden state to token. Each release's clients call its own server."""
         self.field.plan(["ours", "secure", "old", "old_secure"], head := self.field.head)
         cpp, python = partial(self.cpp, job=head), partial(self.python, job=head)
-        races = {
+
+        def callbacks(server: str, callers: int) -> Turn | None:
+            """0.1.0 gives each call a thread whichever way it is made, so it has no such flag."""
+            return self.cpp(server, head, callers, *["--async"] * (not server.startswith("old")))
+
+        races: dict[str, tuple[Callable[..., Turn | None], str, str, int]] = {
             "C++, 1 caller": (cpp, "ours", "old", 1),
             "Python, 1 caller": (python, "python", "python_old", 1),
             "Python, 1 task": (python, "python_asyncio", "python_asyncio_old", 1),
             "C++, 256 callers": (cpp, "ours", "old", 256),
             "C++, 256 callers, mutual TLS": (cpp, "secure", "old_secure", 256),
+            "C++, 256 asynchronous callers": (callbacks, "ours", "old", 256),
+            "C++, 256 asynchronous callers, mutual TLS": (callbacks, "secure", "old_secure", 256),
             "Python, 64 tasks": (python, "python_asyncio", "python_asyncio_old", 64),
             "Python, 64 tasks, mutual TLS": (
                 python,

@@ -1,6 +1,7 @@
 // A head's bias, scale and cap, on both back ends.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cfloat>
 #include <cmath>
