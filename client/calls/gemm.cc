@@ -67,20 +67,20 @@ absl::StatusOr<PieceReply> ReceiveRows(CallContext& call, StreamPool::Lease& lea
   }
 }
 
-Pieces Cut(ClientCore& core, CallContext& call, const GemmArgs& args) {
-  const int64_t rows = args.a.rows;
+bool InPlace(SharedMemory& shared, CallContext& call, const GemmArgs& args) {
+  return shared.InPlace(call, args.c.data, args.c.rows * RowBytes(args.c), /*overwritten=*/true) &&
+         shared.InPlace(call, args.a.data, args.a.rows * RowBytes(args.a));
+}
+
+Pieces Cut(const ClientCore& core, const GemmArgs& args, bool in_place) {
   const int64_t row_bytes = std::max(RowBytes(args.a), RowBytes(args.c));
-  if (core.shared.InPlace(call, args.c.data, args.c.rows * RowBytes(args.c),
-                          /*overwritten=*/true) &&
-      core.shared.InPlace(call, args.a.data, rows * RowBytes(args.a))) {
-    return {InPlaceCutting(), rows, row_bytes};
-  }
-  return {core.options, rows, row_bytes};
+  if (in_place) return {InPlaceCutting(), args.a.rows, row_bytes};
+  return {core.options, args.a.rows, row_bytes};
 }
 
 // `weights` take the place of those in `args`. If there are none, B goes with each piece.
 absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const GemmArgs& args,
-                                    const Weights& weights) {
+                                    const Weights& weights, bool in_place) {
   WARPLINE_RETURN_IF_ERROR(CheckShapes(args, weights));
   const auto run = [&](StreamPool::Lease& lease, const Piece& piece) -> absl::StatusOr<PieceReply> {
     const auto& [rows, weights_id, priority, loan] = piece;
@@ -103,9 +103,30 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
     WARPLINE_RETURN_IF_ERROR(Send(call, lease, std::move(request)));
     return ReceiveRows(call, lease, args, rows, into.has_value());
   };
-  Pieces pieces = Cut(core, call, args);
+  Pieces pieces = Cut(core, args, in_place);
   WARPLINE_ASSIGN_OR_RETURN(PiecesResult done, RunPieces(core, call, pieces, weights, run));
   return GemmResult{done.timing, std::move(done.weights)};
+}
+
+absl::StatusOr<GemmResult> Run(const std::shared_ptr<ClientCore>& core, CallContext& call,
+                               const GemmArgs& args, bool in_place) {
+  const bool several = Cut(*core, args, in_place).several();
+  absl::StatusOr<GemmResult> result;
+  if (args.b && (several || args.b->rows * RowBytes(*args.b) > core->options.piece_bytes)) {
+    const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
+    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content,
+                              WeightsContent::From("b", *args.b, {.f32_as = f32_as}));
+    const Weights temporary = WeightsSource::Temporary(std::move(content), core);
+    result = Multiply(*core, call, args, temporary, in_place);
+    WeightsSource::Of(temporary)->Release(call);
+    return result;
+  }
+  WARPLINE_RETURN_IF_ERROR(
+      WithOneVersion(core, call, args.weights, several, [&](const Weights& weights) {
+        result = Multiply(*core, call, args, weights, in_place);
+        return result.status();
+      }));
+  return result;
 }
 
 }  // namespace
@@ -113,23 +134,8 @@ absl::StatusOr<GemmResult> Multiply(ClientCore& core, CallContext& call, const G
 absl::StatusOr<GemmResult> Gemm(const std::shared_ptr<ClientCore>& core, CallContext& call,
                                 const GemmArgs& args) {
   WARPLINE_RETURN_IF_ERROR(CheckArguments(args));
-  const bool several = Cut(*core, call, args).several();
-  absl::StatusOr<GemmResult> result;
-  if (args.b && (several || args.b->rows * RowBytes(*args.b) > core->options.piece_bytes)) {
-    const DType f32_as = args.a.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
-    WARPLINE_ASSIGN_OR_RETURN(WeightsContent content,
-                              WeightsContent::From("b", *args.b, {.f32_as = f32_as}));
-    const Weights temporary = WeightsSource::Temporary(std::move(content), core);
-    result = Multiply(*core, call, args, temporary);
-    WeightsSource::Of(temporary)->Release(call);
-    return result;
-  }
-  WARPLINE_RETURN_IF_ERROR(
-      WithOneVersion(core, call, args.weights, several, [&](const Weights& weights) {
-        result = Multiply(*core, call, args, weights);
-        return result.status();
-      }));
-  return result;
+  return RunInPlaceIfAble(InPlace(core->shared, call, args),
+                          [&](bool in_place) { return Run(core, call, args, in_place); });
 }
 
 }  // namespace warpline::client

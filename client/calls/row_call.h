@@ -42,16 +42,19 @@ class RowCall {
     const Args& args = operation.args;
     const AllowedMask mask(args);
     WARPLINE_ASSIGN_OR_RETURN(const Input input, Check(args, mask));
-    const RowCall checked(*core, call, operation, input);
-    const bool hold =
-        checked.NeedsShape(mask) || (input.is_hidden() && checked.CutRows(mask).several());
-    absl::StatusOr<Result> result;
-    WARPLINE_RETURN_IF_ERROR(
-        WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {
-          result = checked.RunWith(weights);
-          return result.status();
-        }));
-    return result;
+    const auto run = [&](bool in_place) -> absl::StatusOr<Result> {
+      const RowCall checked(*core, call, operation, input, in_place);
+      const bool hold =
+          checked.NeedsShape(mask) || (input.is_hidden() && checked.CutRows(mask).several());
+      absl::StatusOr<Result> result;
+      WARPLINE_RETURN_IF_ERROR(
+          WithOneVersion(core, call, args.weights, hold, [&](const Weights& weights) {
+            result = checked.RunWith(weights);
+            return result.status();
+          }));
+      return result;
+    };
+    return RunInPlaceIfAble(core->shared.InPlace(call, input.matrix->data, input.bytes()), run);
   }
 
   // Null if the call has none. The operation's arguments must last until `done` has run.
@@ -60,8 +63,8 @@ class RowCall {
                                                 std::function<void(Result)> done) {
     AllowedMask mask(operation.args);
     const absl::StatusOr<Input> input = Check(operation.args, mask);
-    if (!input.ok() || input->bytes() > kSmallBytes) return nullptr;
-    const RowCall checked(core, call, operation, *input);
+    if (!input.ok()) return nullptr;
+    const RowCall checked(core, call, operation, *input, /*in_place=*/false);
     const Weights& weights = operation.args.weights;
     if (checked.NeedsShape(mask) || !checked.CutRows(mask).small() ||
         !checked.FitMask(weights, mask).ok()) {
@@ -95,13 +98,14 @@ class RowCall {
     v1::Tensor* (Message::*tensor)();
   };
 
-  RowCall(ClientCore& core, CallContext& call, const Operation& operation, Input input)
+  RowCall(ClientCore& core, CallContext& call, const Operation& operation, Input input,
+          bool in_place)
       : core_(core),
         call_(call),
         operation_(operation),
         args_(operation.args),
         input_(input),
-        in_place_(core.shared.InPlace(call, input.matrix->data, input.bytes())) {}
+        in_place_(in_place) {}
 
   static absl::StatusOr<Input> FindInput(const Args& args) {
     if constexpr (HasDistribution<Args>) {

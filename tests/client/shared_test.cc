@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <span>
 
 #include "absl/strings/str_cat.h"
@@ -80,6 +81,16 @@ TEST_F(SharedMatrices, AServerThatWakesAfterATimeoutCannotWriteToTheResult) {
   ASSERT_THAT(MultiplyInto(0, kRows), Succeeds());
   EXPECT_TRUE(std::ranges::equal(values_, expected_));
   EXPECT_NE(SecondView(), nullptr);
+}
+
+TEST_F(SharedMatrices, ASuccessorWithNoRoomIsSentOrdinaryPieces) {
+  const SharedMatrix probs = client_.MakeShared(DType::kF32, 20, 100'000).value();
+  std::ranges::fill(std::span(static_cast<float*>(probs.data()), 2'000'000), 1);
+  ASSERT_THAT(client_.Sample({.probs = probs.view()}), Succeeds());
+  server_.Stop(SIGKILL);
+  const ServerProcess successor({"--max-shared-bytes=1MiB", "--max-message-bytes=4MiB"},
+                                server_.address());
+  EXPECT_THAT(client_.Sample({.probs = probs.view()}), Succeeds());
 }
 
 TEST_F(SharedMatrices, OneOutlivesItsClientAndServesAnother) {

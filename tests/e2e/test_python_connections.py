@@ -72,6 +72,23 @@ def test_changed_tls_files_are_picked_up(form, start_server, certificates, tmp_p
 
 
 @either_form
+def test_a_ca_file_that_goes_bad_never_means_plaintext(form, start_server, certificates, tmp_path):
+    server = start_server(*certificates.server_flags)
+    ca = Path(shutil.copy(certificates.ca, tmp_path))
+    tls = warpline.Tls(ca, certificates.client_cert, certificates.client_key)
+    with connect(form, server.target, tls=tls, retry_for=1) as client:
+        client.sample([0.0, 1.0])
+        ca.write_text("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
+        time.sleep(1.5)
+        assert client.sample([0.0, 1.0]).tokens.tolist() == [1]
+        server.kill()
+        plain = start_server("--listen", server.target)
+        with pytest.raises(ConnectionError):
+            client.sample([0.0, 1.0])
+        assert plain.metric("warpline_requests_total") == 0
+
+
+@either_form
 def test_tls_without_a_client_certificate(form, start_server, certificates):
     flags = ["--tls-cert", certificates.server_cert, "--tls-key", certificates.server_key]
     with connect(form, start_server(*flags).target, tls=warpline.Tls(certificates.ca)) as client:

@@ -15,6 +15,7 @@ import warpline
 from harness import wait_until
 from python_clients import FORMS, connect, run_program
 from scenarios import in_background, integers, one_hot, paused, product, served, within
+from warpline import _job
 from warpline._direct.link import Link
 from warpline._stream import Stream
 
@@ -114,6 +115,35 @@ def test_the_pool_has_a_limit(client, local, monkeypatch, limit):
     assert served(local, "gemm") - so_far == (16 if limit == RANGE else 4)
     client.sample(PROBS)
     wait_until(lambda: 0 < sum(regions_of(local.pid).values()) <= limit)
+
+
+def test_a_crowd_of_calls_takes_few_descriptors(local):
+    row = one_hot(1, 2**15)
+
+    async def crowd():
+        async with warpline.AsyncClient(local.target) as client:
+            results = await asyncio.gather(*(client.sample(row) for _ in range(300)))
+            return results, len(regions_of(local.pid))
+
+    results, regions = asyncio.run(crowd())
+    assert [result.tokens[0] for result in results] == [0] * 300
+    assert 0 < regions <= 64
+
+
+def test_a_line_that_ends_after_it_was_picked_is_replaced(client, monkeypatch):
+    ask = _job._ask_line
+    asked = []
+
+    def ask_on_an_ended_line_once(call, line, *rest):
+        if not asked:
+            line.end()
+        asked.append(line)
+        return ask(call, line, *rest)
+
+    client.sample(PROBS)
+    monkeypatch.setattr(_job, "_ask_line", ask_on_an_ended_line_once)
+    assert client.sample(PROBS[:4], timeout=30).tokens.tolist() == [0, 1, 2, 3]
+    assert asked[0].ended
 
 
 def test_a_last_range_that_is_too_small_to_lend_is_just_sent(client, local):
@@ -247,6 +277,9 @@ def test_a_frozen_server_cannot_write_into_an_array_after_a_timeout(client, loca
 
     # It is ordinary memory now, until it is a whole result.
     assert np.array_equal(client.gemm(a, "b", out=out[1]), C)
+    with pytest.raises(warpline.NotFoundError):
+        client.gemm(np.stack([A, A]), "absent", out=out)
+    assert np.array_equal(out[1], C)
     twice, so_far = shared_copy(client, np.stack([A, -A])), served(local, "gemm")
     assert np.array_equal(client.gemm(twice, "b", out=out), [C, -C])
     assert served(local, "gemm") == so_far + 1

@@ -83,7 +83,7 @@ class Credentials:
         self._pems = self._read()
         self.server_name = tls.server_name
         # For gRPC, and for our own sockets. Only gRPC knows its default roots, so without `ca`
-        # there is no context.
+        # there is no context. Once there is one, there always is.
         self.current, self.context = self._checked(self._pems)
 
     def refresh(self) -> bool:
@@ -93,7 +93,10 @@ class Credentials:
             # must not cost working connections.
             with contextlib.suppress(OSError, InvalidArgumentError):
                 if (pems := self._read()) != self._pems:
-                    (self.current, self.context), self._pems = self._checked(pems), pems
+                    current, context = self._checked(pems)
+                    if self.context and not context:  # The new `ca` cannot be loaded.
+                        return False
+                    self.current, self.context, self._pems = current, context, pems
                     return True
         return False
 

@@ -288,7 +288,7 @@ class TaskLine(Line):
         self, call: _Timed, kind: str, message: Parts, size: int, priority: pb.Priority
     ) -> list[Reply] | None:
         loop, deadline = self._loop, call.deadline
-        if not self._is_watched:
+        if not self._is_watched and not self.ended:
             self._is_watched = True
             loop.add_reader(self._stream.link.descriptor, self._use_stream, self._read)
         replies: list[Reply] = []
@@ -298,7 +298,9 @@ class TaskLine(Line):
             self._send()
         tag = self._add(deadline, kind, message, size, priority, (replies, wake))
         self._gathered_bytes += self._unsent[-1][2]
-        if len(self._pending) == 1:
+        if self.ended:  # Since it was picked, or in that send.
+            wake(None)
+        elif len(self._pending) == 1:
             self._send()
         elif not self._will_send:
             self._will_send = True

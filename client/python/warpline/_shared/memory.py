@@ -58,19 +58,22 @@ class Region(mmap.mmap):
 
     def __init__(self, size: int) -> None:
         self.address = address_of(self.view(0, size))
-        self.memfd: Memfd | None = None  # None while it is ordinary memory.
+        self.memfd: Memfd | None = Memfd(size)  # None while it is ordinary memory.
+        self._map(self.memfd, mmap.MAP_SHARED)
         self._mutex = threading.Lock()
-        self.share_anew()
         watch_forks(self)
 
     def view(self, offset: int, size: int) -> Array:
         return np.frombuffer(self, np.uint8, size, offset)
 
     def share_anew(self) -> None:
-        """If it is ordinary memory, makes it shareable again. That loses its contents."""
+        """If it is ordinary memory, makes it shareable again. Nobody may write to it meanwhile."""
         with self._mutex:
             if self.memfd is None:
-                self._map(memfd := Memfd(len(self)), mmap.MAP_SHARED)
+                memfd = Memfd(len(self))
+                with mmap.mmap(memfd.descriptor, len(self)) as copy:
+                    copy.write(self)
+                self._map(memfd, mmap.MAP_SHARED)
                 self.memfd = memfd
 
     def take_back(self, memfd: Memfd, offset: int, size: int) -> None:

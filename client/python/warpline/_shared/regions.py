@@ -18,6 +18,7 @@ from warpline._threads import Threads
 from warpline.v1 import warpline_pb2 as pb
 
 _POOL_BYTES = 256 << 20
+_POOL_REGIONS = 64  # Each holds a file descriptor.
 
 # All in seconds.
 _ANSWER_SECONDS = 60.0
@@ -50,10 +51,12 @@ class Regions:
         self._offers: dict[int, Offer] = {}  # By region number.
         self._absent_until = -math.inf
         self._spare: list[Region] = []  # The pool's free regions, the longest unused first.
-        self._pool_bytes = 0
+        self._pool_bytes = 0  # These two include the regions that are lent.
+        self._pool_regions = 0
         self._freed: list[int] = []  # Regions to remove. Finalizers add to it, with no lock.
         self._talking = threading.Lock()  # For what follows.
         self._socket: socket.socket | None = None
+        self._close_socket: Callable[[], object] = lambda: None
         self._socket_connection = 0
         watch_forks(self)
 
@@ -98,13 +101,17 @@ class Regions:
                     return self._spare.pop(index)
             if self._pool_bytes - sum(map(len, self._spare)) + size > _POOL_BYTES:
                 return None
-            while self._pool_bytes + size > _POOL_BYTES:
+            while self._pool_bytes + size > _POOL_BYTES or self._pool_regions == _POOL_REGIONS:
+                if not self._spare:
+                    return None
+                self._pool_regions -= 1
                 self._pool_bytes -= len(self._spare.pop(0))
             try:
                 region = Region(size)
             except OSError:  # Such as too many open files.
                 return None
             self._pool_bytes += size
+            self._pool_regions += 1
             return region
 
     def give_back(self, region: Region, *, reusable: bool) -> None:
@@ -113,6 +120,7 @@ class Regions:
                 self._spare.append(region)
             else:
                 self._pool_bytes -= len(region)
+                self._pool_regions -= 1
 
     def tick(self) -> None:
         """Lets the server free the regions that are gone here."""
@@ -166,7 +174,7 @@ class Regions:
             return False
         try:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            weakref.finalize(self, self._socket.close)
+            self._close_socket = weakref.finalize(self, self._socket.close)
             self._socket.settimeout(_ANSWER_SECONDS)
             self._socket.connect(self._path)
         except OSError:
@@ -176,7 +184,7 @@ class Regions:
 
     def _disconnect(self) -> None:
         if self._socket:
-            self._socket.close()
+            self._close_socket()
             self._socket = None
 
     def _remove_freed(self) -> None:
