@@ -41,8 +41,7 @@ class Carrier : public std::enable_shared_from_this<Carrier> {
   // The carrier that this thread is driving, if any.
   static Carrier* DrivenHere();
 
-  Carrier(StreamPool::Lease lease, absl::Time old_at)
-      : lease_(std::move(lease)), old_at_(old_at) {}
+  Carrier(StreamPool::Lease lease, absl::Time old_at) : lease_(std::move(lease)), old_at_(old_at) {}
 
   const std::string& replica() const { return lease_.replica(); }
   const std::string& peer() const { return lease_.stream().peer(); }

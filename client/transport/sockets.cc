@@ -92,6 +92,8 @@ void CutStuck(const std::vector<Socket>& sockets, int looks) {
 }  // namespace
 
 bool Traffic::MovedSince(const Traffic& before) const {
+  // A socket that closes takes its backlog with it, though the server did nothing.
+  if (sockets != before.sockets) return received > before.received;
   // The kernel of a paused server still takes pings and small requests, so those prove nothing.
   constexpr int64_t kSmallBytes = 1024;
   return received != before.received ||
@@ -105,6 +107,7 @@ Traffic Sockets::Measure(const std::string& peer) {
   Traffic sum;
   for (const Socket& socket : To(peer, kBetweenSearches)) {
     With(socket, [&](int fd) {
+      sum.sockets += socket.inode;
       sum.backlog += Backlog(fd);
       tcp_info info = {};
       socklen_t size = sizeof(info);

@@ -23,7 +23,8 @@ struct Traffic {
   bool tcp = false;  // Only TCP has the next two.
   uint64_t received = 0;
   uint64_t acknowledged = 0;
-  int64_t backlog = 0;  // Written, and not yet taken by the peer.
+  int64_t backlog = 0;   // Written, and not yet taken by the peer.
+  uint64_t sockets = 0;  // Tells one set of sockets from another.
 };
 
 // A `peer` is an address as gRPC reports it, such as "ipv4:10.0.0.1:50051". One that matches no

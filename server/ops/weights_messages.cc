@@ -18,9 +18,11 @@ absl::Status CheckPositive(const char* field, float value) {
 
 // Returns it in f32. It may not be in shared memory, since the server's copy is admitted by the
 // size of the message.
-absl::StatusOr<absl::Cord> CheckBias(v1::Tensor tensor, const Attachments& attachments, int64_t count) {
+absl::StatusOr<absl::Cord> CheckBias(v1::Tensor tensor, const Attachments& attachments,
+                                     int64_t count) {
   if (tensor.shape_size() == 1) tensor.add_shape(1);
-  WARPLINE_ASSIGN_OR_RETURN(const Operand bias, CheckOperand("bias", tensor, Payloads(attachments)));
+  WARPLINE_ASSIGN_OR_RETURN(const Operand bias,
+                            CheckOperand("bias", tensor, Payloads(attachments)));
   if (bias.rows * bias.columns != count || std::min(bias.rows, bias.columns) > 1) {
     return Invalid("bias: has ", bias.rows * bias.columns, " values; expected a vector of ", count,
                    ", one for each row of the weights");
@@ -39,7 +41,8 @@ absl::StatusOr<absl::Cord> CheckBias(v1::Tensor tensor, const Attachments& attac
 
 }  // namespace
 
-absl::StatusOr<UploadHeader> CheckHeader(const v1::TensorHeader& header, const Attachments& attachments) {
+absl::StatusOr<UploadHeader> CheckHeader(const v1::TensorHeader& header,
+                                         const Attachments& attachments) {
   WARPLINE_ASSIGN_OR_RETURN(const DType sent, CheckDType("header", header.dtype(), kFloatTypes));
   WARPLINE_ASSIGN_OR_RETURN(const Matrix matrix, CheckMatrix("header", sent, header.shape()));
   std::vector<DType> choices = {sent};

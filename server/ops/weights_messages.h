@@ -8,7 +8,8 @@
 namespace warpline::server {
 
 // Checks everything but the name.
-absl::StatusOr<UploadHeader> CheckHeader(const v1::TensorHeader& header, const Attachments& attachments);
+absl::StatusOr<UploadHeader> CheckHeader(const v1::TensorHeader& header,
+                                         const Attachments& attachments);
 
 void Describe(const StoredWeights& stored, v1::TensorInfo& info);
 

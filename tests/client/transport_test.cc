@@ -144,6 +144,10 @@ TEST(SilenceTest, OnlyRealProgressKeepsAWaitAlive) {
   EXPECT_EQ(GivesUpAt(stuck, false), 10);
   EXPECT_EQ(GivesUpAt(stuck, true), 20);
   EXPECT_EQ(GivesUpAt(small_writes_to_a_paused_server, true), 20);
+  const auto sockets_closing = [](uint64_t t) {
+    return Traffic{.backlog = (1 << 20) - static_cast<int64_t>(t), .sockets = t};
+  };
+  EXPECT_EQ(GivesUpAt(sockets_closing, false), 10);
   const auto all_taken = [](uint64_t) { return Traffic{true, 0, 2 << 20, 0}; };
   EXPECT_EQ(GivesUpAt(all_taken, true, 2 << 20), 60);
 }
