@@ -333,7 +333,7 @@ ReplyHeading ReadHeading(const absl::Cord& reply) {
   const auto next = [&] { return reader.Varint(10, reply.size()).value_or(0); };
   ReplyHeading heading;
   if (next() == (1 << 3 | kVarint)) heading.tag = next();
-  heading.done = next() == (2 << 3 | kVarint) && next() != 0;
+  if (next() == (2 << 3 | kVarint)) heading.done = next() != 0;
   return heading;
 }
 

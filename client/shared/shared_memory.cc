@@ -39,7 +39,7 @@ SharedMemory::SharedMemory(const ClientOptions& options) {
 }
 
 absl::StatusOr<std::shared_ptr<Block>> SharedMemory::MakeUserBlock(int64_t bytes) {
-  WARPLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Block> block, Block::Create(bytes, link_));
+  WARPLINE_ASSIGN_OR_RETURN(std::shared_ptr<Block> block, Block::Create(bytes, link_));
   const std::lock_guard lock(mutex_);
   // An entry for a block that is gone would hide the part of this one that comes after it.
   user_blocks_.erase(user_blocks_.lower_bound(block->start()),

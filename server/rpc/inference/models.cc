@@ -30,6 +30,7 @@ bool IsOption(const Field& field) {
 
 // The inputs that set a field which is not a matrix of floats.
 std::vector<TensorSpec> SpecsOf(const Field& field) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): newer protobufs give a view.
   const std::string name(field.name());
   if (field.message_type() == v1::LogitBias::descriptor()) {
     return {{name + "_tokens", "INT32", {-1, -1}}, {name + "_values", "FP32", {-1, -1}}};

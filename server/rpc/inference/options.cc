@@ -39,6 +39,7 @@ void Put(const Field& field, T value, Message& request,
 
 absl::Status SetNumbers(const Field& field, absl::Span<const Number> values, Message& request) {
   using google::protobuf::Reflection;
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): newer protobufs give a view.
   const std::string name(field.name());
   if (!field.is_repeated() && values.size() != 1) {
     return Invalid(name, ": has ", values.size(), " values; expected 1",
