@@ -20,6 +20,7 @@ constexpr int kRiders = 64;
 constexpr int kRidersAmongReplicas = 8;
 // Carriers are replaced this often, so that they follow the pool's choice of replicas.
 constexpr absl::Duration kCarrierAge = absl::Milliseconds(500);
+constexpr absl::Duration kWaitForFirstCarrier = absl::Seconds(1);
 // Enough for those that wait out a paused replica.
 constexpr int kMaxDrivers = 4096;
 
@@ -33,8 +34,14 @@ bool Bundler::crowded() const { return small_calls_ > kCallsAlone * connections_
 absl::StatusOr<StreamPool::Lease> Bundler::Take(CallContext& call) {
   // A driver that took a seat might wait for itself.
   if (!crowded() || Carrier::DrivenHere() != nullptr) return streams_.Take(call);
-  const std::shared_ptr<Carrier> emptiest = Emptiest();
+  std::shared_ptr<Carrier> emptiest = Emptiest();
   if (!HasRoom(emptiest.get()) && !starting_.exchange(true)) return StartCarrier(call);
+  if (emptiest == nullptr) {
+    // Or each call of a first burst would open a stream of its own.
+    const absl::Time give_up = Now() + kWaitForFirstCarrier;
+    while (starting_ && call.status().ok() && Now() < give_up) call.Sleep(absl::Microseconds(200));
+    emptiest = Emptiest();
+  }
   std::optional<Carrier::Ticket> ticket = emptiest ? emptiest->Board() : std::nullopt;
   if (!ticket) return streams_.Take(call);
   return StreamPool::Lease(MakeSeat(*std::move(ticket), liveness_));
