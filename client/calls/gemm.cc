@@ -73,9 +73,7 @@ bool InPlace(SharedMemory& shared, CallContext& call, const GemmArgs& args) {
 }
 
 Pieces Cut(const ClientCore& core, const GemmArgs& args, bool in_place) {
-  const int64_t row_bytes = std::max(RowBytes(args.a), RowBytes(args.c));
-  if (in_place) return {InPlaceCutting(), args.a.rows, row_bytes};
-  return {core.options, args.a.rows, row_bytes};
+  return {core.Cutting(in_place), args.a.rows, std::max(RowBytes(args.a), RowBytes(args.c))};
 }
 
 // `weights` take the place of those in `args`. If there are none, B goes with each piece.

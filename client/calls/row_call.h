@@ -157,11 +157,8 @@ class RowCall {
 
   Pieces CutRows(const AllowedMask& mask) const {
     const MatrixView& input = *input_.matrix;
-    const auto cut = [&](const ClientOptions& options) -> Pieces {
-      return {options, input.rows, RowBytes(input) + mask.row_bytes(), ListBytes(args_),
-              ReplyEntries(args_)};
-    };
-    return in_place_ ? cut(InPlaceCutting()) : cut(core_.options);
+    return {core_.Cutting(in_place_), input.rows, RowBytes(input) + mask.row_bytes(),
+            ListBytes(args_), ReplyEntries(args_)};
   }
 
   absl::StatusOr<Request> MakeRequest(const Piece& piece, const AllowedMask& mask) const {

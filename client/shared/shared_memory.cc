@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "client/transport/target.h"
 #include "tensor/status_macros.h"
 
 namespace warpline::client {
@@ -18,10 +18,9 @@ constexpr int64_t kMaxPoolBytes = int64_t{256} << 20;
 constexpr int kMaxPoolBlocks = 64;
 
 std::optional<sockaddr_un> SocketOf(const ClientOptions& options) {
-  absl::string_view path = options.target;
-  if (options.tls || !absl::ConsumePrefix(&path, "unix:")) return std::nullopt;
-  absl::ConsumePrefix(&path, "//");
-  return RegionSocketAddress(std::string(path));
+  const std::string path = UnixPath(options.target);
+  if (options.tls || path.empty() || path.front() == '\0') return std::nullopt;
+  return RegionSocketAddress(path);
 }
 
 }  // namespace

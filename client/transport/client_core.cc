@@ -61,6 +61,12 @@ ClientCore::ClientCore(ClientOptions options, std::unique_ptr<Transport> transpo
               std::min(this->options.connections, kMostConnectionsForSmallCalls)),
       helpers(8 * this->options.connections) {}
 
+const ClientOptions& ClientCore::Cutting(bool in_place) const {
+  static const auto& coarse =
+      *new ClientOptions{.connections = 1, .piece_bytes = int64_t{128} << 20};
+  return in_place ? coarse : options;
+}
+
 absl::Status ClientCore::Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const {
   WARPLINE_RETURN_IF_ERROR(call.status());
   absl::Status status = attempt();

@@ -37,6 +37,10 @@ class Lacking {
 struct ClientCore {
   ClientCore(ClientOptions options, std::unique_ptr<Transport> transport);
 
+  // The options to cut a call by. One whose rows the server uses `in_place`, in shared memory, gets
+  // far larger pieces, since the server spreads one request over its lanes by itself.
+  const ClientOptions& Cutting(bool in_place) const;
+
   // Repeats `attempt`, with back-off, while it fails in a way that may pass.
   absl::Status Retry(CallContext& call, absl::FunctionRef<absl::Status()> attempt) const;
 

@@ -15,12 +15,6 @@ namespace warpline::client {
 
 inline constexpr int64_t kSmallBytes = int64_t{48} << 10;
 
-// How to cut a call whose rows the server reads and writes in shared memory. It spreads one request
-// over its lanes by itself.
-inline ClientOptions InPlaceCutting() {
-  return {.connections = 1, .piece_bytes = int64_t{128} << 20};
-}
-
 // Runs a whole call with `run(in_place)`. A server that has just taken another's place may have no
 // room for the regions, and then finds such large pieces too much for gRPC, so they are cut anew.
 auto RunInPlaceIfAble(bool in_place, const auto& run) {
