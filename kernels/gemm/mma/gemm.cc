@@ -8,6 +8,14 @@
 #include "kernels/gemm/cuda.h"
 
 namespace warpline::kernels {
+namespace {
+
+void* ResultAt(const GemmArgs& args, int64_t row, int64_t column) {
+  return static_cast<std::byte*>(args.c) +
+         (row * args.c_stride + column) * ElementBytes(args.result);
+}
+
+}  // namespace
 
 absl::StatusOr<DeviceLimits> CurrentDeviceLimits() {
   int device = 0;
@@ -33,8 +41,16 @@ absl::Status MmaGemm::Run(const GemmArgs& args, void* workspace, cudaStream_t st
         cudaMemset2DAsync(args.c, args.c_stride * bytes, 0, args.n * bytes, args.m, stream));
     return absl::OkStatus();
   }
-  return args.k == AlignedStride(args.k) ? RunAligned(args, stream)
-                                         : RunInPanels(args, workspace, stream);
+  if (args.k != AlignedStride(args.k)) return RunInPanels(args, workspace, stream);
+  GemmArgs first = args;
+  first.m -= RowsToLaunchApart(args.m, args.n, limits_, VariantFor(args.k));
+  WARPLINE_RETURN_IF_ERROR(RunAligned(first, stream));
+  if (first.m == args.m) return absl::OkStatus();
+  GemmArgs rest = args;
+  rest.m -= first.m;
+  rest.a = static_cast<const uint16_t*>(args.a) + first.m * args.k;
+  rest.c = ResultAt(args, first.m, 0);
+  return RunAligned(rest, stream);
 }
 
 // Copies as many rows of A and B as fit into the workspace, aligned, and multiplies those.
@@ -57,8 +73,7 @@ absl::Status MmaGemm::RunInPanels(const GemmArgs& args, void* workspace,
         static_cast<const uint16_t*>(args.a) + row * args.k, panel.m, args.k, a, stream));
     for (int64_t column = 0; column < args.n; column += b_rows) {
       panel.n = std::min(b_rows, args.n - column);
-      panel.c = static_cast<std::byte*>(args.c) +
-                (row * args.c_stride + column) * ElementBytes(args.result);
+      panel.c = ResultAt(args, row, column);
       WARPLINE_RETURN_IF_CUDA_ERROR(LaunchAlignRows(
           static_cast<const uint16_t*>(args.b) + column * args.k, panel.n, args.k, b, stream));
       WARPLINE_RETURN_IF_ERROR(RunAligned(panel, stream));

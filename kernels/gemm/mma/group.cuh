@@ -24,7 +24,7 @@ __device__ inline void Pin(float4 (&sums)[kCount]) {
 }
 
 // Starts sums[64x128] += a[64x16] · b[128x16]ᵀ. Each warp has 16 of the rows, in 16 pieces. The
-// operands are described as in StartSlab. Unless `kAdds`, the product replaces the sums.
+// operands are described as in StartTerms. Unless `kAdds`, the product replaces the sums.
 template <DType kOperand, bool kAdds>
 __device__ inline void StartProduct(float4* sums, uint64_t a, uint64_t b) {
 #define WARPLINE_1(i) "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)
@@ -51,9 +51,10 @@ __device__ inline void StartProduct(float4* sums, uint64_t a, uint64_t b) {
 }
 
 // Starts adding the product of 64 rows at `a` and 8 × kCount rows at `b`, in shared memory. A row
-// has 64 terms, under the 128-byte swizzle. `kFromZero` ignores what the sums held.
-template <DType kOperand, bool kFromZero, int kCount>
-__device__ inline void StartSlab(float4 (&sums)[kCount], uint32_t a, uint32_t b) {
+// has 64 terms, under the 128-byte swizzle, of which this takes `kTerms` from the `first` on.
+// `kFromZero` ignores what the sums held.
+template <DType kOperand, bool kFromZero, int kTerms, int kCount>
+__device__ inline void StartTerms(float4 (&sums)[kCount], uint32_t a, uint32_t b, int first) {
   // An operand's description counts in 16 bytes. It has the address, the step to the next 8 rows,
   // and the kind of swizzle.
   constexpr uint64_t kLayout = uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
@@ -61,11 +62,11 @@ __device__ inline void StartSlab(float4 (&sums)[kCount], uint32_t a, uint32_t b)
   Pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int piece = 0; piece < 8; piece += 2) {
+  for (int piece = 0; piece < kTerms / 8; piece += 2) {
 #pragma unroll
     for (int j = 0; j < kCount; j += 16) {
-      const uint64_t left = describe(a) + piece;
-      const uint64_t right = describe(b) + j * 1024 / 16 + piece;
+      const uint64_t left = describe(a) + first / 8 + piece;
+      const uint64_t right = describe(b) + j * 1024 / 16 + first / 8 + piece;
       if (kFromZero && piece == 0) {
         StartProduct<kOperand, false>(sums + j, left, right);
       } else {
@@ -76,9 +77,9 @@ __device__ inline void StartSlab(float4 (&sums)[kCount], uint32_t a, uint32_t b)
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all but the latest `kPending` slabs.
+// Waits for all but the latest `kPending` calls of StartTerms.
 template <int kPending, int kCount>
-__device__ inline void WaitForSlabs(float4 (&sums)[kCount]) {
+__device__ inline void WaitForTerms(float4 (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   Pin(sums);
 }

@@ -170,6 +170,7 @@ constexpr auto KernelsOf(std::index_sequence<kIndex...>) {
   return std::array{std::array{KernelIfAny<kOperand, Variant::kPlain, kIndex>()...},
                     std::array{KernelIfAny<kOperand, Variant::kConditional, kIndex>()...},
                     std::array{KernelIfAny<kOperand, Variant::kCarried, kIndex>()...},
+                    std::array{KernelIfAny<kOperand, Variant::kCarriedOften, kIndex>()...},
                     std::array{KernelIfAny<kOperand, Variant::kF64, kIndex>()...}};
 }
 

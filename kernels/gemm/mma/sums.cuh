@@ -18,10 +18,12 @@ namespace warpline::kernels::mma {
 // the sum that they add it to, so they sum only a short run of terms; before Hopper they keep one
 // bit less. A few runs are added up in f32, and that subtotal is carried into the total.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-inline constexpr int kTermsInRun = 32;
+inline constexpr int kLongestRun = 32;
 #else
-inline constexpr int kTermsInRun = 64;
+inline constexpr int kLongestRun = 64;
 #endif
+template <Variant kVariant>
+inline constexpr int kTermsInRun = kLongestRun / (kVariant == Variant::kCarriedOften ? 2 : 1);
 inline constexpr int kRunsInSubtotal = 8;
 
 // Moves `sum` into `total`, all but the part that `total` has no bits for (Kahan's summation).
@@ -80,14 +82,14 @@ struct Sums {
       if (lower) return {static_cast<float>(sum.z) + total.z, static_cast<float>(sum.w) + total.w};
       return {static_cast<float>(sum.x) + total.x, static_cast<float>(sum.y) + total.y};
     };
-    return kVariant == Variant::kCarried ? finish(subtotals[down][across])
-                                         : finish(pieces[down][across]);
+    return Carries(kVariant) ? finish(subtotals[down][across]) : finish(pieces[down][across]);
   }
 };
 
 // Adds 32 terms, from the 16-byte `piece` on. The warp's rows of A start at `a`, and of B at `b`.
-template <DType kOperand, typename Piece, int kDown, int kAcross>
-__device__ void Add32Terms(uint32_t a, uint32_t b, int piece, Piece (&sums)[kDown][kAcross]) {
+template <DType kOperand, Variant kVariant, int kDown, int kAcross>
+__device__ void Add32Terms(uint32_t a, uint32_t b, int piece,
+                           Sums<kVariant, kDown, kAcross>& sums) {
   const int lane = threadIdx.x;
   uint4 right[kAcross];
 #pragma unroll
@@ -102,9 +104,15 @@ __device__ void Add32Terms(uint32_t a, uint32_t b, int piece, Piece (&sums)[kDow
                                            16 * i * kSlabRowBytes);
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        ptx::MultiplyAdd<kOperand>(sums[i][j], left, half == 0 ? right[j].x : right[j].z,
+        ptx::MultiplyAdd<kOperand>(sums.pieces[i][j], left, half == 0 ? right[j].x : right[j].z,
                                    half == 0 ? right[j].y : right[j].w);
       }
+    }
+    if constexpr (Carries(kVariant)) {
+      if ((8 * piece + 16 * half + 16) % kTermsInRun<kVariant> != 0) continue;
+      sums.EndRun();
+#pragma unroll
+      for (int i = 0; i < kDown * kAcross; ++i) sums.pieces[i / kAcross][i % kAcross] = {};
     }
   }
 }
@@ -126,15 +134,7 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
 #pragma unroll(kUnrolls ? 2 : 1)
       for (int k = 0; k < kSlabDepth; k += 32) {
         Add32Terms<kOperand>(a + sums.row * kSlabRowBytes, b + sums.column * kSlabRowBytes, k / 8,
-                             sums.pieces);
-        if constexpr (kVariant == Variant::kCarried) {
-          if ((k + 32) % kTermsInRun != 0) continue;
-          sums.EndRun();
-#pragma unroll
-          for (int i = 0; i < sums.kDown * sums.kAcross; ++i) {
-            sums.pieces[i / sums.kAcross][i % sums.kAcross] = {};
-          }
-        }
+                             sums);
       }
     }
     if (step + p.stages < p.steps || kVariant == Variant::kConditional) {
@@ -142,7 +142,7 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
       Copier::Release(ring.free());
     }
   }
-  if constexpr (kVariant == Variant::kCarried) sums.CarryAll();
+  if constexpr (Carries(kVariant)) sums.CarryAll();
   return sums;
 }
 
@@ -151,7 +151,7 @@ __device__ auto SumAlone(const Params& p, Ring& ring, int warp) {
 template <DType kOperand, Variant kVariant, int kWarpColumns>
 __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
   Sums<kVariant, 1, kGroupWarps * kWarpColumns / 8> sums{16 * warp, 0};
-  constexpr bool kCarried = kVariant == Variant::kCarried;
+  constexpr bool kCarried = Carries(kVariant);
   const int own = warp / kGroupWarps;
   // Two groups take turns, so that one multiplies while the other adds. That gains about 2%.
   const bool in_turns = kCarried && p.multiplying_warps > kGroupWarps;
@@ -159,16 +159,22 @@ __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
   uint32_t earlier_stage = 0;
   for (int step = 0; step < p.steps; ++step, ring.Advance()) {
     ptx::Wait(ring.full(), ring.parity());
-    if (in_turns) group::WaitForTurn(own);
-    group::StartSlab<kOperand, /*kFromZero=*/kCarried>(
-        sums.pieces[0], ring.slabs() + own * kGroupRows * kSlabRowBytes, ring.slabs() + p.b_offset);
+    const uint32_t a = ring.slabs() + own * kGroupRows * kSlabRowBytes;
+    const uint32_t b = ring.slabs() + p.b_offset;
     if constexpr (kCarried) {
-      if (in_turns) group::PassTurn(own);
-      group::WaitForSlabs<0>(sums.pieces[0]);
-      Copier::Release(ring.free());
-      sums.EndRun();
+      constexpr int kTerms = kTermsInRun<kVariant>;
+#pragma unroll
+      for (int first = 0; first < kSlabDepth; first += kTerms) {
+        if (in_turns) group::WaitForTurn(own);
+        group::StartTerms<kOperand, /*kFromZero=*/true, kTerms>(sums.pieces[0], a, b, first);
+        if (in_turns) group::PassTurn(own);
+        group::WaitForTerms<0>(sums.pieces[0]);
+        if (first + kTerms == kSlabDepth) Copier::Release(ring.free());
+        sums.EndRun();
+      }
     } else {
-      group::WaitForSlabs<1>(sums.pieces[0]);
+      group::StartTerms<kOperand, /*kFromZero=*/false, kSlabDepth>(sums.pieces[0], a, b, 0);
+      group::WaitForTerms<1>(sums.pieces[0]);
       if (step > 0) Copier::Release(earlier_stage);
       earlier_stage = ring.free();
     }
@@ -177,7 +183,7 @@ __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
   if constexpr (kCarried) {
     sums.CarryAll();
   } else {
-    group::WaitForSlabs<0>(sums.pieces[0]);
+    group::WaitForTerms<0>(sums.pieces[0]);
   }
   return sums;
 }

@@ -27,6 +27,11 @@ constexpr Tiling kForConditional = {3, 2, 2, 3};
 constexpr Tiling kWidest = {5, 2, 4, 4};
 constexpr double kWidestCost = 1.6;
 
+int64_t Waves(int64_t m, int64_t n, const Tiling& tiling, const DeviceLimits& limits) {
+  return DivideUp(DivideUp(m, tiling.rows()) * DivideUp(n, tiling.columns()),
+                  limits.multiprocessors);
+}
+
 // With the stages that there is room for.
 Tiling Fitted(Tiling tiling, const DeviceLimits& limits) {
   while (tiling.shared_bytes() > limits.shared_bytes) --tiling.stages;
@@ -36,10 +41,7 @@ Tiling Fitted(Tiling tiling, const DeviceLimits& limits) {
 }  // namespace
 
 Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant) {
-  const auto waves = [&](const Tiling& tiling) {
-    return DivideUp(DivideUp(m, tiling.rows()) * DivideUp(n, tiling.columns()),
-                    limits.multiprocessors);
-  };
+  const auto waves = [&](const Tiling& tiling) { return Waves(m, n, tiling, limits); };
   for (const Tiling& wanted : kForOneWave) {
     const Tiling tiling = Fitted(wanted, limits);
     const bool half_empty = tiling.rows() >= 2 * std::max<int64_t>(m, 16);
@@ -53,6 +55,20 @@ Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits, Variant va
                            tiling.rows() == kWidest.rows() &&
                            kWidestCost * waves(kWidest) < waves(tiling);
   return Fitted(widest_pays ? kWidest : tiling, limits);
+}
+
+int64_t RowsToLaunchApart(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant) {
+  constexpr int kTile = kWidest.rows();
+  const int64_t last_rows = m % kTile;
+  const bool is_timed_code = limits.has_groups && (variant == Variant::kPlain || Carries(variant));
+  if (!is_timed_code || m < 2 * kTile || last_rows > kTile / 2) return 0;
+  // Costs are in waves of square tiles, as timed on Hopper.
+  const auto cost = [&](int64_t rows) {
+    const Tiling tiling = ChooseTiling(rows, n, limits, variant);
+    return Waves(rows, n, tiling, limits) * (tiling.kernel == kWidest.kernel ? kWidestCost : 1);
+  };
+  const double reading_b = 0.2 + 1.2 * n / kTile / limits.multiprocessors;
+  return cost(m - last_rows) + reading_b < cost(m) ? last_rows : 0;
 }
 
 }  // namespace warpline::kernels

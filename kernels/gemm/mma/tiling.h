@@ -22,18 +22,25 @@ inline constexpr int kCopyingWarps = 4;
 
 // The forms in which the kernel is compiled.
 enum class Variant {
-  kPlain,        // One chain of f32 additions for each element.
-  kConditional,  // The same, in a launch that may turn out not to be needed.
-  kCarried,      // Short chains, which are carried into a total that loses next to nothing.
+  kPlain,         // One chain of f32 additions for each element.
+  kConditional,   // The same, in a launch that may turn out not to be needed.
+  kCarried,       // Short chains, which are carried into a total that loses next to nothing.
+  kCarriedOften,  // The same with chains half as long, which lose half as much on each term.
   kF64,
 };
 
-// Up to this K, the roundings of a carried sum add up to less than 0.01 for operands up to 1.
+// Up to these K, the roundings of each carried sum add up to less than 0.01 for operands up to 1.
 inline constexpr int64_t kMaxCarriedK = 32768;
+inline constexpr int64_t kMaxOftenCarriedK = 2 * kMaxCarriedK;
 
 constexpr Variant VariantFor(int64_t k) {
   if (k <= kMaxF32SumK) return Variant::kPlain;
-  return k <= kMaxCarriedK ? Variant::kCarried : Variant::kF64;
+  if (k <= kMaxCarriedK) return Variant::kCarried;
+  return k <= kMaxOftenCarriedK ? Variant::kCarriedOften : Variant::kF64;
+}
+
+constexpr bool Carries(Variant variant) {
+  return variant == Variant::kCarried || variant == Variant::kCarriedOften;
 }
 
 // Warps with this many rows always stand kGroupWarps side by side, so that on Hopper they can
@@ -62,7 +69,7 @@ inline constexpr std::array<WarpTile, 6> kWarpTiles = {
 // Groups that carry their sums need more registers than a block starts with. They take them from
 // the copying warps, of which there must then be a whole group.
 constexpr bool MovesRegisters(bool has_groups, Variant variant, int warp_rows) {
-  return has_groups && variant == Variant::kCarried && warp_rows == kGroupRows;
+  return has_groups && Carries(variant) && warp_rows == kGroupRows;
 }
 
 struct Tiling {
@@ -90,6 +97,10 @@ struct DeviceLimits {
 // A conditional launch has one wave of blocks, each of which takes several tiles.
 Tiling ChooseTiling(int64_t m, int64_t n, const DeviceLimits& limits,
                     Variant variant = Variant::kPlain);
+
+// How many of the last rows should have a launch of their own, or 0. A few rows past a multiple of
+// the tile can take a whole wave of blocks, which is slower than reading B once more.
+int64_t RowsToLaunchApart(int64_t m, int64_t n, const DeviceLimits& limits, Variant variant);
 
 }  // namespace warpline::kernels
 

@@ -228,7 +228,8 @@ absl::Status ReportOwnKernel(Timer& timer, const CublasBaselines& cublas, void* 
         {5120, 2048, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053, 8192}},
         {8192, 28672, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053, 8192}},
         {128256, 4096, DType::kF32, {1, 16, 64, 256}},
-        {4096, 53248, DType::kF16, {1, 1024}}}) {
+        {4096, 53248, DType::kF16, {1, 16, 64, 256, 1024, 1025, 2053}},
+        {4096, 131072, DType::kF16, {1, 256}}}) {
     for (const int64_t m : work.rows) {
       const GemmArgs shape = kernels::TimedShape(m, work.n, work.k, work.result);
       for (const Contender& side : sides) WARPLINE_RETURN_IF_ERROR(timer.Try(side, shape));

@@ -90,29 +90,57 @@ TEST_F(CudaGemmTest, EveryTilingCarriesAlike) {
   ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxF32SumK + 1);
 }
 
+TEST_F(CudaGemmTest, EveryTilingCarriesOftenAlike) {
+  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxCarriedK + 1);
+  ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxCarriedK + 8);
+}
+
 TEST_F(CudaGemmTest, EveryTilingSumsAlikeInF64) {
-  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxCarriedK + 8);
-  ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxCarriedK + 1);
+  ExpectSameBitsFromEveryTiling(DType::kBF16, kernels::kMaxOftenCarriedK + 8);
+  ExpectSameBitsFromEveryTiling(DType::kF16, kernels::kMaxOftenCarriedK + 1);
 }
 
 // With constant operands, every truncation leans the same way. Only half of K is filled, since a
 // sum needs the other half to cancel, and one that does not cancel is allowed 1% of its size.
-TEST_F(CudaGemmTest, TheLongestCarriedSumsOfConstantsDoNotDrift) {
-  constexpr int64_t kTerms = kernels::kMaxCarriedK / 2;
+double WorstErrorOfConstants(int64_t k) {
+  const int64_t terms = k / 2;
   constexpr int kConstants = 128;
   const auto constant = [](int i) { return 1 - i * 0x1p-11; };
   std::vector<std::vector<float>> rows;
-  for (int i = 0; i < kConstants; ++i) rows.emplace_back(kTerms, constant(i)).resize(2 * kTerms);
+  for (int i = 0; i < kConstants; ++i) rows.emplace_back(terms, constant(i)).resize(k);
   const Operand operand = Operand::Of(DType::kF16, rows);
   const Product c = GemmBackend::Cuda(false)->Multiply(operand, operand, {.f32 = true});
   double worst = 0;
   for (int i = 0; i < kConstants * kConstants; ++i) {
-    const double sum = kTerms * constant(i / kConstants) * constant(i % kConstants);
+    const double sum = terms * constant(i / kConstants) * constant(i % kConstants);
     const double error = std::abs(c.values[i] - sum);
     if (!(error <= worst)) worst = error;
   }
-  RecordProperty("worst", std::to_string(worst));
-  EXPECT_LE(worst, 0.01);
+  ::testing::Test::RecordProperty("worst_at_" + std::to_string(k), std::to_string(worst));
+  return worst;
+}
+
+TEST_F(CudaGemmTest, TheLongestCarriedSumsOfConstantsDoNotDrift) {
+  EXPECT_LE(WorstErrorOfConstants(kernels::kMaxCarriedK), 0.01);
+  EXPECT_LE(WorstErrorOfConstants(kernels::kMaxOftenCarriedK), 0.01);
+}
+
+TEST_F(CudaGemmTest, RowsThatAreLaunchedApartKeepTheirBits) {
+  kernels::DeviceLimits limits = kernels::CurrentDeviceLimits().value();
+  if (!limits.has_groups) GTEST_SKIP() << "only Hopper's code launches rows apart";
+  limits.multiprocessors = 4;
+  const TestLane lane;
+  const kernels::MmaGemm gemm = kernels::MmaGemm::Create(limits).value();
+  for (const int64_t k : {int64_t{264}, kernels::kMaxF32SumK + 8}) {
+    const Operand a = Operand::Random(DType::kF16, 515, k, 1);
+    const Operand b = Operand::Random(DType::kF16, 101, k, 2);
+    ASSERT_EQ(kernels::RowsToLaunchApart(a.rows, b.rows, limits, kernels::VariantFor(k)), 3);
+    const DeviceMemory left = Upload(lane, a);
+    const DeviceMemory right = Upload(lane, b);
+    const GemmArgs args{.a = left.get(), .b = right.get(), .m = a.rows, .n = b.rows, .k = k};
+    EXPECT_EQ(Multiply(gemm, lane, args).Bits(),
+              GemmBackend::Cuda(false)->Multiply(a, b, {.f32 = true}).Bits());
+  }
 }
 
 TEST_F(CudaGemmTest, PlannedShapesKeepOurKernelsBits) {

@@ -191,7 +191,7 @@ TEST_P(GemmTest, NanAndInfinityStayInTheirRowAndColumn) {
 }
 
 TEST_P(GemmTest, LongSumsKeepInfinitiesAndOverflow) {
-  for (const int64_t k : {28672, 70000}) {
+  for (const int64_t k : {28672, 53248, 70000}) {
     const auto row = [k](float first, float middle) {
       std::vector<float> values(k, 1);
       values.front() = first;

@@ -47,8 +47,8 @@ TEST(ChooseTilingTest, FitsTheDevice) {
                                     {58, 101376}}) {
     for (int64_t m = 1; m < 3000 && !HasFailure(); m += m / 16 + 1) {
       for (int64_t n = 1; n <= 1 << 20; n += n / 8 + 1) {
-        for (const Variant variant :
-             {Variant::kPlain, Variant::kConditional, Variant::kCarried, Variant::kF64}) {
+        for (const Variant variant : {Variant::kPlain, Variant::kConditional, Variant::kCarried,
+                                      Variant::kCarriedOften, Variant::kF64}) {
           ExpectTilingFits(m, n, limits, variant);
         }
       }
