@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/gemm/cuda.h"
@@ -10,6 +11,16 @@
 
 namespace warpline::kernels {
 namespace {
+
+// For a product of a wave or two of blocks, the heuristic often picks a slow shape of cluster, and
+// at a long K it may offer little but split-K. So its first few for a short K are tried with each
+// of these shapes. With few rows our own kernel wins anyway.
+constexpr int64_t kFewRows = 32;
+constexpr int64_t kFewResults = 1 << 22;
+constexpr int64_t kShortK = 4096;
+constexpr size_t kVaried = 4;
+constexpr uint16_t kClusterShapes[] = {CUBLASLT_CLUSTER_SHAPE_1x1x1, CUBLASLT_CLUSTER_SHAPE_2x1x1,
+                                       CUBLASLT_CLUSTER_SHAPE_1x2x1};
 
 absl::Status CublasStatus(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
@@ -40,6 +51,16 @@ struct Description {
   cublasLtMatrixLayoutOpaque_t b{};
   cublasLtMatrixLayoutOpaque_t c{};
 };
+
+// The workspace that the algorithm needs for the shape, or none if it cannot run that.
+std::optional<size_t> Check(cublasLtHandle_t handle, const GemmArgs& args,
+                            const cublasLtMatmulAlgo_t& algorithm) {
+  Description d(args);
+  cublasLtMatmulHeuristicResult_t result{};
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoCheck(handle, &d.product, &d.b, &d.a, &d.c, &d.c, &algorithm, &result);
+  return status == CUBLAS_STATUS_SUCCESS ? std::optional(result.workspaceSize) : std::nullopt;
+}
 
 int32_t Setting(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t name) {
   int32_t value = 0;
@@ -90,7 +111,8 @@ absl::StatusOr<CublasGemm> CublasGemm::Create() {
   return CublasGemm(handle);
 }
 
-std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool without_66) const {
+std::vector<cublasLtMatmulAlgo_t> CublasGemm::Heuristic(const GemmArgs& args,
+                                                        bool without_66) const {
   constexpr uint64_t kWorkspace = CudaGemm::kWorkspaceBytes;
   constexpr uint32_t kReductions = CUBLASLT_REDUCTION_SCHEME_NONE;
   cublasLtMatmulPreferenceOpaque_t preference{};
@@ -126,12 +148,30 @@ std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool
   return algorithms;
 }
 
+std::vector<cublasLtMatmulAlgo_t> CublasGemm::Suggest(const GemmArgs& args, bool without_66) const {
+  std::vector<cublasLtMatmulAlgo_t> algorithms = Heuristic(args, without_66);
+  if (args.m <= kFewRows || args.m * args.n > kFewResults) return algorithms;
+  GemmArgs shorter = args;
+  shorter.k = std::min(args.k, kShortK);
+  std::vector<cublasLtMatmulAlgo_t> best = Heuristic(shorter, without_66);
+  best.resize(std::min(best.size(), kVaried));
+  for (cublasLtMatmulAlgo_t algorithm : best) {
+    for (const uint16_t shape : kClusterShapes) {
+      cublasLtMatmulAlgoConfigSetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID,
+                                           &shape, sizeof(shape));
+      const auto is_same = [&](const auto& other) {
+        return std::ranges::equal(other.data, algorithm.data);
+      };
+      if (std::ranges::none_of(algorithms, is_same) && Check(handle_.get(), args, algorithm)) {
+        algorithms.push_back(algorithm);
+      }
+    }
+  }
+  return algorithms;
+}
+
 bool CublasGemm::NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm) const {
-  Description d(args);
-  cublasLtMatmulHeuristicResult_t result{};
-  return cublasLtMatmulAlgoCheck(handle_.get(), &d.product, &d.b, &d.a, &d.c, &d.c, &algorithm,
-                                 &result) != CUBLAS_STATUS_SUCCESS ||
-         result.workspaceSize > 0;
+  return Check(handle_.get(), args, algorithm) != 0;
 }
 
 absl::Status CublasGemm::Run(const GemmArgs& args, const CublasPlan& plan, void* workspace,

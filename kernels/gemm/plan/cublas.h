@@ -30,7 +30,8 @@ class CublasGemm {
   // For the current device.
   static absl::StatusOr<CublasGemm> Create();
 
-  // The algorithms that cuBLASLt suggests for the shape, less those known not to sum K in order.
+  // The algorithms that cuBLASLt suggests for the shape, and some kin of theirs, less those known
+  // not to sum K in order.
   std::vector<cublasLtMatmulAlgo_t> Suggest(const GemmArgs& args, bool without_66 = false) const;
 
   bool NeedsWorkspace(const GemmArgs& args, const cublasLtMatmulAlgo_t& algorithm) const;
@@ -47,6 +48,7 @@ class CublasGemm {
  private:
   explicit CublasGemm(cublasLtHandle_t handle) : handle_(handle) {}
 
+  std::vector<cublasLtMatmulAlgo_t> Heuristic(const GemmArgs& args, bool without_66) const;
   absl::Status Multiply(const GemmArgs& args, const cublasLtMatmulAlgo_t* algorithm,
                         void* workspace, cudaStream_t stream) const;
 
