@@ -170,6 +170,31 @@ def test_a_lost_line_costs_no_retry(form, start_faulty):
 
 
 @both_forms
+def test_an_operand_takes_lines_once_they_are_seen_to_reach_one_replica(
+    form, start_server, monkeypatch
+):
+    with connect(form, start_server().target, piece_bytes=4096) as client:
+        assert np.array_equal(client.gemm(A, B), product(A, B))
+        monkeypatch.setattr("warpline._direct.lines._WAIT_FOR_A_LINE", 30)
+        monkeypatch.setattr("warpline._temporary._run_round", None)
+        assert np.array_equal(client.gemm(A, -B), product(A, -B))
+        assert client.info().weights_bytes == 0
+
+
+@both_forms
+def test_an_operand_goes_back_to_streams_if_lines_reach_another_replica(form, start_server):
+    first, second = start_server(), start_server()
+    # The balancer gives the first eight connections, which are grpcio's, to one replica.
+    with (
+        Relay(*[first] * 8, *[second] * 100) as balancer,
+        connect(form, balancer.target, piece_bytes=4096, retry_for=0) as client,
+    ):
+        for _ in range(2):
+            assert np.array_equal(client.gemm(A, B), product(A, B))
+        assert balancer.connections > 8 and served(second, "gemm") == 0
+
+
+@both_forms
 def test_pieces_are_background_work_with_or_without_lines(form, scripted, monkeypatch):
     for _ in range(2):
         scripted.priorities.clear()

@@ -131,7 +131,7 @@ def test_a_crowd_of_calls_takes_few_descriptors(local):
 
 
 def test_a_line_that_ends_after_it_was_picked_is_replaced(client, monkeypatch):
-    ask = _job._ask_line
+    ask = _job.ask_line
     asked = []
 
     def ask_on_an_ended_line_once(call, line, *rest):
@@ -141,7 +141,7 @@ def test_a_line_that_ends_after_it_was_picked_is_replaced(client, monkeypatch):
         return ask(call, line, *rest)
 
     client.sample(PROBS)
-    monkeypatch.setattr(_job, "_ask_line", ask_on_an_ended_line_once)
+    monkeypatch.setattr(_job, "ask_line", ask_on_an_ended_line_once)
     assert client.sample(PROBS[:4], timeout=30).tokens.tolist() == [0, 1, 2, 3]
     assert asked[0].ended
 

@@ -118,7 +118,7 @@ async def carriers_for(call: Call, ranges: int) -> AsyncIterator[list[Carrier]]:
             await carrier.aclose()
 
 
-class _LineLost(Exception):
+class LineLost(Exception):
     """A request's line ended first. That says nothing about the server, so it is no retry."""
 
 
@@ -135,18 +135,18 @@ async def run_anywhere(
         group = pool.lines.large[carrier.route.index]
     else:
         group = pool.lines.small if is_small else pool.lines.idle_group()
-    line, lost = group.pick() or await _open_line(call, group), 0
+    line, lost = group.pick() or await open_line(call, group), 0
     while line:
         try:
             if not is_small:
-                ask = functools.partial(_ask_line, call, line, job.kind, priority)
+                ask = functools.partial(ask_line, call, line, job.kind, priority)
                 if await _run_shared(call, job, rows, weights, ask):
                     return
             request = job.request(rows, weights)
-            for reply in await _ask_line(call, line, job.kind, priority, request):
+            for reply in await ask_line(call, line, job.kind, priority, request):
                 job.accept(rows, *reply)
             return
-        except _LineLost:
+        except LineLost:
             lost += 1
             line = group.pick() if lost < _MOST_LOST_LINES else None
 
@@ -163,17 +163,17 @@ async def run_anywhere(
         await run_on_stream(stream, job, rows, weights)
 
 
-async def _open_line(call: Call, group: Group) -> Line | None:
+async def open_line(call: Call, group: Group) -> Line | None:
     if (seconds := call.pool.lines.open(group)) > 0:
         await call.wait(group.opened, seconds)
     return group.pick()
 
 
-async def _ask_line(
+async def ask_line(
     call: Call, line: Line, kind: str, priority: pb.Priority, request: Parts
 ) -> Sequence[Reply]:
     if (replies := await line.ask(call, kind, request, sum(map(len, request)), priority)) is None:
-        raise _LineLost
+        raise LineLost
     call.pool.heard_at = time.monotonic()
     if (last := replies[-1][0]).HasField("error"):
         raise error_of(last)

@@ -2,21 +2,37 @@
 
 import contextlib
 import functools
+from collections.abc import Awaitable, Callable, Sequence
 
 from warpline._arrays import Array, payload, row_size
 from warpline._call import Backoff, Call
-from warpline._errors import Error, NotFoundError, UnavailableError
-from warpline._job import Job, run_on_stream
+from warpline._direct.line import Line
+from warpline._errors import Error, NotFoundError, UnavailableError, should_retry
+from warpline._job import (
+    Carrier,
+    Job,
+    LineLost,
+    ask_line,
+    carriers_for,
+    open_line,
+    run_anywhere,
+    run_on_stream,
+)
+from warpline._replies import Reply
 from warpline._shared.loan import Loan, ask_with_loan
 from warpline._stream import Stream
 from warpline._weights import Source
 from warpline._wire import Parts, frame
 from warpline.v1 import warpline_pb2 as pb
 
+Ask = Callable[[Parts], Awaitable[Sequence[Reply]]]
+
 
 async def run_with_temporary(call: Call, job: Job, source: Source) -> None:
     """When a replica or its temporary is lost, starts over with the ranges that are left."""
     left = {rows.start: rows for rows in job.cut(source.shape)}
+    if call.pool.reaches_one_replica:
+        await _try_on_lines(call, job, source, left)
     backoff = Backoff(call)
     while left:
         before = len(left)
@@ -30,16 +46,56 @@ async def run_with_temporary(call: Call, job: Job, source: Source) -> None:
             await backoff.pause_or_raise(UnavailableError(str(error)) if lost else error)
 
 
-async def _write(stream: Stream, temporary: str, matrix: Array, rows: slice) -> None:
+async def _create(stream: Stream, source: Source) -> str:
+    created = await stream.ask_for_weights("create_temporary", frame(source.header()))
+    stream.own("drop_temporary", created.id)
+    return created.id
+
+
+async def _write(call: Call, ask: Ask, temporary: str, matrix: Array, rows: slice) -> None:
     def build(loan: Loan | None) -> Parts:
         shared = loan.lend(matrix[rows]) if loan else None
         write = pb.WriteTemporary(id=temporary, offset=rows.start * row_size(matrix), shared=shared)
         return frame(write) if shared else frame(write, data=[payload(matrix[rows])])
 
-    call, ask = stream.call, functools.partial(stream.ask, "write_temporary")
     regions = call.pool.regions
     if not (regions and await ask_with_loan(call, regions, build, ask, lambda *_: None)):
         await ask(build(None))
+
+
+async def _try_on_lines(call: Call, job: Job, source: Source, left: dict[int, slice]) -> None:
+    """Lines are far quicker than streams, but cannot tell which replica they lead to.
+
+    So this only expects them all to reach the temporary's. If they do not, ranges stay in `left`.
+    """
+    pool, pieces = call.pool, source.ranges(call.pool.piece_bytes)
+    lines: dict[Carrier, Line] = {}
+
+    async def write(carrier: Carrier, rows: slice) -> None:
+        line = lines[carrier]
+        ask = functools.partial(ask_line, call, line, "write_temporary", pb.PRIORITY_UNSPECIFIED)
+        await _write(call, ask, temporary, source.matrix, rows)
+
+    async def compute(carrier: Carrier, rows: slice) -> None:
+        await run_anywhere(call, carrier, job, rows, temporary)
+        del left[rows.start]
+
+    try:
+        async with carriers_for(call, max(len(left), len(pieces))) as carriers:
+            for carrier in carriers:
+                group = pool.lines.large[carrier.route.index]
+                if not (line := group.pick() or await open_line(call, group)):
+                    return
+                lines[carrier] = line
+            async with Stream(call, carriers[0].route) as owner:
+                temporary = await _create(owner, source)
+                for tasks, work in [(pieces, write), (list(left.values()), compute)]:
+                    await call.spread(tasks, [functools.partial(work, one) for one in carriers])
+    except (LineLost, NotFoundError):
+        pool.reaches_one_replica = False
+    except Error as error:
+        if not should_retry(error):
+            raise
 
 
 async def _run_round(call: Call, job: Job, source: Source, left: dict[int, slice]) -> None:
@@ -48,8 +104,9 @@ async def _run_round(call: Call, job: Job, source: Source, left: dict[int, slice
 
     async def write(share: tuple[Stream, str, list[slice]]) -> None:
         stream, temporary, ranges = share
+        ask = functools.partial(stream.ask, "write_temporary")
         for rows in ranges:
-            await _write(stream, temporary, source.matrix, rows)
+            await _write(call, ask, temporary, source.matrix, rows)
 
     async def compute(stream: Stream, temporary: str, rows: slice) -> None:
         await run_on_stream(stream, job, rows, temporary)
@@ -61,13 +118,13 @@ async def _run_round(call: Call, job: Job, source: Source, left: dict[int, slice
         replicas: dict[str, list[Stream]] = {}
         for stream in streams:
             replicas.setdefault(await stream.replica(), []).append(stream)
+        if len(streams) > 1:
+            call.pool.reaches_one_replica = len(replicas) == 1
 
         # A replica that would get no range does not need the operand.
         temporaries = {}
         for group in sorted(replicas.values(), key=len, reverse=True)[: len(left)]:
-            created = await group[0].ask_for_weights("create_temporary", frame(source.header()))
-            group[0].own("drop_temporary", created.id)
-            temporaries[created.id] = group
+            temporaries[await _create(group[0], source)] = group
         shares = [
             (stream, temporary, pieces[index :: len(group)])
             for temporary, group in temporaries.items()
