@@ -114,10 +114,16 @@ bool CudaScreen::Pays(const ScreenedHead& head, std::span<const RowParams> rows)
   const int major = screen::CurrentMajor();
   // Without Hopper's warp-group products, more rows might not keep up with memory.
   if (rows.size() > 16 && major != 9) return false;
-  int guesses = 0;
-  for (const RowParams& row : rows) guesses += std::max(screen::ScreenedTopK(row), 1);
+  // Every row has as many blocks, so the one with the most guesses sets the time.
+  int k = 1;
+  for (const RowParams& row : rows) k = std::max(k, screen::ScreenedTopK(row));
+  const int guesses = k * rows.size();
   const int bits = screen::QuickestBits(head, rows);
-  return screen::Budget(head, rows.size(), bits, major).Covers(guesses);
+  const screen::Budget budget(head, rows.size(), bits, major);
+  // The candidates that share a group with a guess are urgent too. This allows for twice as many.
+  const double urgent =
+      guesses + 2 * screen::ExpectedCandidates(head, rows, bits) * k / screen::kGroups;
+  return budget.Covers(guesses) && urgent <= budget.candidates();
 }
 
 absl::StatusOr<std::unique_ptr<CudaScreen>> CudaScreen::Create() {

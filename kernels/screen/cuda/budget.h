@@ -12,6 +12,9 @@
 
 namespace warpline::kernels::screen {
 
+// Checking a guess takes about as long as scoring so many candidates.
+inline constexpr int kChecksForGuess = 5;
+
 class Budget {
  public:
   // `major` is that of the compute capability.
@@ -34,11 +37,11 @@ class Budget {
     return spare_ < first_candidate_ ? 0 : static_cast<int>(spare_ / each_candidate_);
   }
 
-  // Whether a wrong one of so many guesses is found in time. Checking them takes several times as
-  // long as scoring them would, and with many rows the conditional GEMM is slower than the usual
-  // one.
+  // Whether a wrong one of so many guesses is found in time. With many rows the conditional GEMM is
+  // slower than the usual one.
   bool Covers(int guesses) const {
-    return spare_ >= first_candidate_ + 5 * guesses * each_candidate_ + 0.11 * padded_rows_;
+    return spare_ >=
+           first_candidate_ + kChecksForGuess * guesses * each_candidate_ + 0.11 * padded_rows_;
   }
 
  private:

@@ -33,6 +33,7 @@ struct Plan {
   int room_at;    // In shared memory.
   int scorers;    // Warps.
   int unhurried;  // With up to so many candidates, a block scores them all at once.
+  bool forced;    // Whether the launch has no time to spare, and so was wanted at any price.
 };
 
 // What a row's blocks have found. They add it up as one 64-bit integer.
@@ -51,6 +52,13 @@ __device__ Tally AddTo(unsigned long long& total, uint32_t candidates, uint32_t 
 }
 
 __device__ int BlockNumber() { return blockIdx.y * gridDim.x + blockIdx.x; }
+
+// How many urgent candidates a block has time to check. Thousands that tie would all be urgent. If
+// their guesses are right, any few of them will show it.
+__device__ int MostChecked(const Plan& plan, const Bar& bar) {
+  if (plan.forced || bar.witnesses == 0) return kMostCandidates;
+  return max(kChecksForGuess * bar.witnesses / static_cast<int>(gridDim.x), kSegmentTokens);
+}
 
 // Scores a block's candidates.
 template <DType kOperand>
@@ -156,11 +164,13 @@ __global__ __launch_bounds__(kThreads,
     args.reports[row] = {.candidates = 0, .fell_back = 1};
     return;
   }
-  search.Collect(bar, bounds, header.candidates);
+  const int most_checked = MostChecked(plan, bar);
+  const int most_urgent = min(4 * most_checked, kMostCandidates);  // Finding them takes time too.
+  search.Collect(bar, bounds, most_urgent, header.candidates);
   const int count = header.candidates.size();
   // A block with twice its share of the launch's limit need not wait to hear from the others.
-  const bool scores =
-      count <= min(kMostCandidates, static_cast<int>(2 * CandidateLimit(args.head) / gridDim.x));
+  const bool scores = !header.candidates.Overflowed(most_urgent) &&
+                      count <= static_cast<int>(2 * CandidateLimit(args.head) / gridDim.x);
   bool done = scores;
   // The last warp is the likeliest to have nothing to score.
   if (threadIdx.x == kThreads - 1 && count > 0) {
@@ -172,26 +182,37 @@ __global__ __launch_bounds__(kThreads,
   // wrong guess is found before much time is lost.
   const Scorer<kOperand> scorer(args, workspace, params, plan, bar, header,
                                 static_cast<SliceRing*>(room));
+  // For one thread of each block, after its first few. False if the guesses are not confirmed.
+  const auto check_guesses = [&] {
+    const Tally all =
+        AddTo(progress.urgent_tallies[row], 0, atomicAdd(&header.witnesses, 0), false);
+    if (all.blocks < gridDim.x || static_cast<int>(all.witnesses) >= bar.witnesses) return true;
+    progress.FallBack();
+    return false;
+  };
   int begin = 0;
 #pragma unroll 1  // So that the long code of Score appears once.
   for (bool urgent = count > plan.unhurried; scores; urgent = false) {
-    const int first_few = RoundUp(max(header.candidates.urgent, plan.unhurried / 2), kScoredAtOnce);
+    const int checked = min(header.candidates.urgent, most_checked);
+    const int first_few = RoundUp(max(checked, plan.unhurried / 2), kScoredAtOnce);
     const int end = urgent ? min(count, first_few) : count;
     done &= scorer.Score(begin, end);
     if (!urgent) break;
     begin = end;
     __syncthreads();
-    if (threadIdx.x == kThreads - 1) {
-      const Tally all =
-          AddTo(progress.urgent_tallies[row], 0, atomicAdd(&header.witnesses, 0), false);
-      if (all.blocks == gridDim.x && static_cast<int>(all.witnesses) < bar.witnesses) {
-        done = false;
-        progress.FallBack();
-      }
+    // A block that is crowded with urgent ones should hold at least its share of the witnesses.
+    if (header.candidates.urgent > end &&
+        __syncthreads_or(header.witnesses * static_cast<int>(gridDim.x) < bar.witnesses) != 0) {
+      if (threadIdx.x == 0) progress.FallBack();
+      done = false;
+      break;
     }
+    if (threadIdx.x == kThreads - 1) done &= check_guesses();
     __syncwarp();
   }
   const bool gave_up = __syncthreads_and(done) == 0;
+  // Other blocks may have many candidates, and need this one's word to stop early.
+  if (threadIdx.x == kThreads - 1 && count <= plan.unhurried) check_guesses();
 
   // Give the verdict.
   DrawRoom& draw_room = *static_cast<DrawRoom*>(room);
@@ -271,9 +292,10 @@ cudaError_t LaunchExact(const ScreenArgs& args, const Workspace& workspace, cons
       std::max<int>(kFewestBlocks, DivideUp(args.head.format().segments(), kMostSegments));
   const int in_all = std::min(resident * gpu.multiprocessors, kMostListingBlocks);
   const int blocks = std::clamp(in_all / args.rows(), fewest, kMostBlocks);
+  const Budget budget(args.head, args.rows(), workspace.bits, gpu.major);
   // By chance, some blocks have a few more than their share.
-  const int affordable = Budget(args.head, args.rows(), workspace.bits, gpu.major).candidates();
-  plan.unhurried = affordable / (blocks * args.rows()) + kScoredAtOnce;
+  plan.unhurried = budget.candidates() / (blocks * args.rows()) + kScoredAtOnce;
+  plan.forced = !budget.Covers(args.rows());
   const EarlyLaunch launch(gpu, dim3(blocks, args.rows()), kThreads, bytes, stream);
   const cudaError_t error =
       cudaLaunchKernelEx(&launch.config, KernelFor(args.head.dtype), args, workspace, plan);

@@ -17,10 +17,10 @@ inline constexpr int kMostSegments = 4096;  // Of a block.
 // A block's candidates, in shared memory. Those from segments whose guesses may have set the bar
 // are *urgent*, and come first: they grow backwards from the start of a circle, the rest forwards.
 struct Candidates {
-  // Returns whether it fitted. Once size() is over kMostCandidates, the contents mean nothing.
-  __device__ bool Add(const Candidate& candidate, bool is_urgent) {
+  // Returns whether it fitted. Once Overflowed(), the contents mean nothing.
+  __device__ bool Add(const Candidate& candidate, bool is_urgent, int most_urgent) {
     const int slot = atomicAdd(is_urgent ? &urgent : &others, 1);
-    if (slot >= kMostCandidates) return false;
+    if (slot >= (is_urgent ? most_urgent : kMostCandidates)) return false;
     // The two ends can meet, and then two threads write one place.
     atomicExch(circle + (is_urgent ? kMostCandidates - 1 - slot : slot),
                BitCast<unsigned long long>(candidate));
@@ -28,6 +28,9 @@ struct Candidates {
   }
 
   __device__ int size() const { return urgent + others; }
+  __device__ bool Overflowed(int most_urgent) const {
+    return size() > kMostCandidates || urgent > most_urgent;
+  }
   __device__ Candidate operator[](int index) const {
     return BitCast<Candidate>(circle[static_cast<uint32_t>(index - urgent) % kMostCandidates]);
   }
@@ -89,8 +92,9 @@ class Search {
     return options_.ChooseBar(sampling::FromOrdered(room_.best_guess), sampling::FromOrdered(kth));
   }
 
-  // Adds to `found`, and may stop once that is full. It ends with a barrier.
-  __device__ void Collect(const Bar& bar, const RowBounds& bounds, Candidates& found) {
+  // Adds to `found`, and may stop once that overflows. It ends with a barrier.
+  __device__ void Collect(const Bar& bar, const RowBounds& bounds, int most_urgent,
+                          Candidates& found) {
     ptx::WaitForPieces<0>();
 #pragma unroll 1
     for (int i = threadIdx.x; i < own_segments_; i += kThreads) {
@@ -98,13 +102,13 @@ class Search {
       room_.live[atomicAdd(&room_.live_count, 1)] = i;
     }
     __syncthreads();
-    CollectFromSegments(bar, bounds, found);
+    CollectFromSegments(bar, bounds, most_urgent, found);
 #pragma unroll 1
     for (int i = threadIdx.x; i < params_.edit_count; i += kThreads) {
       const TokenEdit edit = options_.edit(i);
       if (edit.token / kSegmentTokens % gridDim.x != blockIdx.x) continue;
       if (bar.Passes(options_.EditedValue(bounds.Of(edit.token), edit))) {
-        found.Add({edit.token, i}, /*is_urgent=*/false);
+        found.Add({edit.token, i}, /*is_urgent=*/false, most_urgent);
       }
     }
     __syncthreads();
@@ -123,7 +127,8 @@ class Search {
   }
 
   // Eight lanes take a segment, and have two on their way from memory.
-  __device__ void CollectFromSegments(const Bar& bar, const RowBounds& bounds, Candidates& found) {
+  __device__ void CollectFromSegments(const Bar& bar, const RowBounds& bounds, int most_urgent,
+                                      Candidates& found) {
     constexpr int kAtOnce = 2;  // What follows the loads relies on this.
     constexpr int kAbreast = kThreads / 8;
     const int count = room_.live_count;
@@ -163,7 +168,8 @@ class Search {
         const float guess = sampling::FromOrdered(i < 4 ? guesses[0] : guesses[1]);
         fits = found.Add({(i < 4 ? starts[0] : starts[1]) + i % 4,
                           is_plain ? Candidate::kPlain : Candidate::kNotPlain},
-                         /*is_urgent=*/options_.Value(guess, /*plain=*/true) >= bar.witnessed);
+                         /*is_urgent=*/options_.Value(guess, /*plain=*/true) >= bar.witnessed,
+                         most_urgent);
       }
     }
   }

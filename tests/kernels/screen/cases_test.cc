@@ -308,6 +308,33 @@ TEST(GpuScreen, LeavesLargeBatchesAndSmallHeadsToTheDensePath) {
   EXPECT_FALSE(pays(128256, 4096, kMaxScreenedRows + 1, 1));
   EXPECT_FALSE(pays(50257, 768, 1, 1));
 }
+
+// Only on a head that pays does a block limit how many of its candidates it checks.
+TEST(GpuScreen, ChecksAFewOfManyTiedGuesses) {
+  WARPLINE_NEEDS_GPU();
+  Random random(9);
+  Matrix weights = random.Gaussian(49152, 2048, 0.05F);
+  Matrix hidden = random.Gaussian(2, 2048);
+  // Two whole segments of one block tie for the first row, and thousands of tokens for the second.
+  for (int token = 0; token < weights.rows; ++token) {
+    const int row = token / kSegmentTokens % 896 == 0 ? 0 : token / kSegmentTokens % 8 == 1 ? 1 : 2;
+    for (int k = 0; k < weights.width && row < 2; ++k) weights[token][k] = hidden[row][k] / 128;
+  }
+  Rig rig(Backend::kCuda, DType::kBF16, weights, weights.rows);
+  const auto launch = [&](int row) {
+    Launch one(Matrix(1, weights.width), {.top_k = 2});
+    std::ranges::copy(hidden[row], one.hidden.values.begin());
+    one.bits = 6;
+    return one;
+  };
+  EXPECT_FALSE(rig.ExpectSame(launch(0)).fell_back());
+  EXPECT_TRUE(rig.ExpectSame(launch(1)).fell_back());
+
+  rig.ChangeNorms([](TokenNorms& norms) { norms.step += 128; });  // Doubles every guess.
+  const Comparison misled = rig.Compare(launch(0));
+  EXPECT_TRUE(misled.fell_back());
+  EXPECT_EQ(misled.wrong_answers, 0);
+}
 #endif
 
 TEST(GpuScreen, TheFirstPlanesHoldTheFirstBits) {
