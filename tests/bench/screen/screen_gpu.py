@@ -14,16 +14,19 @@ from pathlib import Path
 
 import torch
 from flashinfer import cake_sampling, sampling
+from fused_peer import fused_sampler
 from safetensors.torch import load_file
 
 SHAPES = ("128256x4096", "151936x1024", "262144x1152")
 HEADINGS = (
     *("Rows", "k", "Bits", "Candidates a row", "Fell back", "Reading once", "Best peer", "Peer"),
+    "Fused peer",
     *("Dense", "Screened", "Peer / in service", "Dense / screened", "Dense / screened, edited"),
-    *("Tie / dense", "Wrong guess / dense"),
+    *("Tie / dense", "Wrong guess / dense", "Tied wrong guesses / dense"),
 )
 TOP_P = 0.9
 EDITS = 1000
+TIES = (500, 2000, 4000, 8000, 30000)
 MOST_ROWS = 1024
 MOST_SCREENED_ROWS = 64
 # Launches take turns on copies of the head that add up to this, so that none finds it in L2.
@@ -128,8 +131,8 @@ class Bench:
         weights = self.weights[i % len(self.weights)]
         return torch.mm(self.hidden_rows(i), weights.T, out_dtype=torch.float32)
 
-    def peers(self) -> dict[str, Launch]:
-        """Ways to get a token from torch.mm's logits."""
+    def peers(self, fused: bool) -> dict[str, Launch]:
+        """Ways to get a token from torch.mm's logits, and one without them."""
 
         def cake(probs: torch.Tensor, i: int) -> object:
             sample = cake_sampling.top_k_top_p_sampling_from_probs
@@ -145,6 +148,9 @@ class Bench:
         }
         if self.k == 1:
             routes["argmax"] = lambda i: self.torch_mm(i).argmax(1)
+        if fused:
+            sample, heads = fused_sampler(self.k, TOP_P), self.weights
+            routes["fused"] = lambda i: sample(heads[i % len(heads)], self.hidden_rows(i))
         return routes
 
     def choose(self, rows: int, k: int, edited: bool = False) -> None:
@@ -170,6 +176,14 @@ class Bench:
         assert self.reports[:, 0, 1].all(), "the first row did not fall back"
         return ratio
 
+    def change_tokens(
+        self, tokens: torch.Tensor, rows: torch.Tensor, tell_screen: bool = False
+    ) -> None:
+        for copy, weights in enumerate(self.weights):
+            weights[tokens] = rows
+            if tell_screen:
+                self.ours("Build")(copy)
+
     def with_tie(self) -> float:
         """A row of zeros makes every token tie."""
         kept = self.hidden
@@ -185,18 +199,29 @@ class Bench:
             [self.torch_mm(i)[0].topk(self.k + 200).indices for i in range(self.launches)]
         )
         kept = self.weights[0][tokens]
-        for weights in self.weights:
-            weights[tokens] = -kept
+        self.change_tokens(tokens, -kept)
         ratio = self.defeated_over_dense()
-        for weights in self.weights:
-            weights[tokens] = kept
+        self.change_tokens(tokens, kept)
         return ratio
 
-    def table_row(self, rows: int, k: int) -> list[str]:
+    def with_tied_wrong_guesses(self, ties: int) -> float:
+        """So many tokens share the first row's best guess, and then all of them change sign."""
+        kept_hidden, self.hidden = self.hidden, self.hidden.clone()
+        self.hidden[::MOST_SCREENED_ROWS] = kept_hidden[0]
+        tokens = torch.arange(ties, device="cuda") * (self.tokens // ties)
+        kept, best = self.weights[0][tokens], 1.25 * self.weights[0][self.torch_mm(0)[0].argmax()]
+        self.change_tokens(tokens, best, tell_screen=True)
+        self.change_tokens(tokens, -best)
+        ratio = self.defeated_over_dense()
+        self.change_tokens(tokens, kept, tell_screen=True)
+        self.hidden = kept_hidden
+        return ratio
+
+    def table_row(self, rows: int, k: int, fused: bool) -> list[str]:
         """Up to 64 rows the screen is timed even where it would not be used."""
         self.choose(rows, k)
         bits = library.BitsInService(self.gpu, byref(self.call(0)))
-        peers = self.peers()
+        peers = self.peers(fused and rows <= MOST_SCREENED_ROWS)
         ours = {"dense": self.ours("Gemm", "Sample")}
         if rows <= MOST_SCREENED_ROWS:
             ours["screened"] = self.ours("Screen")
@@ -212,10 +237,13 @@ class Bench:
             "Dense": f"{times['dense']:.1f}",
             "Peer / in service": f"{times[peer] / times['screened' if bits else 'dense']:.2f}",
         }
+        if "fused" in peers:
+            cells["Fused peer"] = f"{times['fused']:.1f}"
         if "screened" in ours:
             wanted = self.tokens_of(ours["dense"])
             assert (wanted >= 0).all() and self.tokens_of(ours["screened"]).equal(wanted)
             candidates, fell_back = self.reports[:, :rows].float().mean((0, 1)).tolist()
+            tied = [self.with_tied_wrong_guesses(ties) for ties in TIES if 4 * ties < self.tokens]
             cells |= {
                 "Candidates a row": f"{candidates:.0f}",
                 "Fell back": f"{fell_back:.0%}",
@@ -223,19 +251,21 @@ class Bench:
                 "Dense / screened": f"{times['dense'] / times['screened']:.2f}",
                 "Tie / dense": f"{self.with_tie():.2f}",
                 "Wrong guess / dense": f"{self.with_wrong_guess():.2f}",
+                "Tied wrong guesses / dense": " ".join(f"{ratio:.2f}" for ratio in tied),
             }
             self.choose(rows, k, edited=True)
             cells["Dense / screened, edited"] = f"{1 / self.screened_over_dense():.2f}"
         return [str(cells.get(heading, "")) for heading in HEADINGS]
 
 
-def report(name: str, bench: Bench, batches: list[int], ks: list[int]) -> None:
+def report(name: str, bench: Bench, flags: argparse.Namespace) -> None:
     shape = f"{bench.tokens:,} × {bench.width:,}"
     print(f"\n{name}, {shape}; the screen took {bench.build_microseconds:.0f} µs to build\n")
     print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
-    for rows in batches:
-        for k in ks:
-            print("|", " | ".join(bench.table_row(rows, k)), "|", flush=True)
+    for rows in flags.batches:
+        for k in flags.ks:
+            cells = bench.table_row(rows, k, fused=k in flags.fused)
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 def gaussian(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -252,6 +282,9 @@ def main() -> None:
     )
     parser.add_argument("--ks", nargs="+", type=int, default=[1, 20, 50])
     parser.add_argument("--shapes", nargs="*", default=SHAPES, help="of Gaussian heads")
+    parser.add_argument(
+        "--fused", nargs="*", type=int, default=[], metavar="K", help="see fused_peer.py"
+    )
     flags = parser.parse_args()
 
     torch.manual_seed(0)
@@ -259,13 +292,14 @@ def main() -> None:
     gpu = c_void_p(library.NewGpu())
     print(f"{torch.cuda.get_device_name()}; bf16; p = {TOP_P}; times in µs")
     print(f'"Edited" has half the tokens masked, and {EDITS} penalised.')
+    print(f"Tied wrong guesses are timed with each of {TIES} tokens, up to a quarter of all.")
     for shape in flags.shapes:
         tokens, width = map(int, shape.split("x"))
-        report("Gaussian", Bench(gpu, *gaussian(tokens, width)), flags.batches, flags.ks)
+        report("Gaussian", Bench(gpu, *gaussian(tokens, width)), flags)
     for path in flags.real:
         tensors = load_file(path, device="cuda")
         bench = Bench(gpu, tensors["head"], tensors["hidden"])
-        report(f"Real ({path.stem})", bench, flags.batches, flags.ks)
+        report(f"Real ({path.stem})", bench, flags)
 
 
 if __name__ == "__main__":
