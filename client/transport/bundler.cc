@@ -11,7 +11,7 @@ namespace warpline::client {
 namespace {
 
 // Calls share streams once there are more than this many for each connection.
-constexpr int kCallsAlone = 6;
+constexpr int kCallsAlone = 3;
 // One thread drives each carrier, so the calls are spread over at least this many.
 constexpr int kLeastCarriers = 4;
 // Another carrier starts when each has this many riders. Several replicas need more carriers, or
