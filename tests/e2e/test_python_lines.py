@@ -169,20 +169,38 @@ def test_a_lost_line_costs_no_retry(form, start_faulty):
         assert [call.result().tokens[0] for call in calls] == list(range(4))
 
 
+@pytest.fixture
+def quick_link(monkeypatch):
+    monkeypatch.setattr("warpline._temporary._QUICK_PIECE_SECONDS", 30)
+    monkeypatch.setattr("warpline._direct.lines._WAIT_FOR_A_LINE", 30)
+
+
 @both_forms
-def test_an_operand_takes_lines_once_they_are_seen_to_reach_one_replica(
-    form, start_server, monkeypatch
-):
+def test_later_operands_take_lines_to_a_lone_replica(form, start_server, quick_link, monkeypatch):
     with connect(form, start_server().target, piece_bytes=4096) as client:
         assert np.array_equal(client.gemm(A, B), product(A, B))
-        monkeypatch.setattr("warpline._direct.lines._WAIT_FOR_A_LINE", 30)
         monkeypatch.setattr("warpline._temporary._run_round", None)
         assert np.array_equal(client.gemm(A, -B), product(A, -B))
+        assert client.gemm(A, B[:0]).shape == (len(A), 0)
         assert client.info().weights_bytes == 0
 
 
 @both_forms
-def test_an_operand_goes_back_to_streams_if_lines_reach_another_replica(form, start_server):
+def test_operands_keep_to_streams_on_a_slow_link(form, server, monkeypatch):
+    monkeypatch.setattr("warpline._temporary._QUICK_PIECE_SECONDS", 0.01)
+    monkeypatch.setattr("warpline._temporary._try_on_lines", None)
+    with (
+        Relay(server, delay=0.02) as link,
+        connect(form, link.target, piece_bytes=4096) as client,
+    ):
+        for _ in range(2):
+            assert np.array_equal(client.gemm(A, B), product(A, B))
+
+
+@both_forms
+def test_operands_leave_lines_that_reach_another_replica(
+    form, start_server, quick_link, monkeypatch
+):
     first, second = start_server(), start_server()
     # The balancer gives the first eight connections, which are grpcio's, to one replica.
     with (
@@ -192,6 +210,8 @@ def test_an_operand_goes_back_to_streams_if_lines_reach_another_replica(form, st
         for _ in range(2):
             assert np.array_equal(client.gemm(A, B), product(A, B))
         assert balancer.connections > 8 and served(second, "gemm") == 0
+        monkeypatch.setattr("warpline._temporary._try_on_lines", None)
+        assert np.array_equal(client.gemm(A, B), product(A, B))
 
 
 @both_forms

@@ -71,6 +71,8 @@ class Call:
         self, tasks: Sequence[T], workers: Sequence[Callable[[T], Awaitable[None]]]
     ) -> None:
         """Gives each task, in order, to the next free worker. The first failure stops them."""
+        if not tasks:
+            return
         if len(tasks) == 1:
             return await workers[0](tasks[0])
         queue = TaskQueue(tasks)

@@ -104,7 +104,8 @@ class Pool:
         self.credentials = Credentials(tls) if tls else None
 
         self.heard_at = -math.inf  # When any replica last replied.
-        self.reaches_one_replica = False  # As far as the last call that could tell has seen.
+        # So many one-off operands must go well on streams before one is sent on lines.
+        self.operands_before_lines = 1
         self.missing: dict[str, float] = {}  # When some replica last lacked the weights, by id.
         self.shapes: dict[str, tuple[int, ...]] = {}  # What each id or name last stood for.
         self.uploading = threading.Lock()  # Held while missing weights are uploaded again.

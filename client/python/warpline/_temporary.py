@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from warpline._arrays import Array, payload, row_size
@@ -27,11 +28,16 @@ from warpline.v1 import warpline_pb2 as pb
 
 Ask = Callable[[Parts], Awaitable[Sequence[Reply]]]
 
+# A line takes a slow link for a dead one, and the whole operand would then be sent again. So the
+# link must carry a piece for every connection within this time.
+_QUICK_PIECE_SECONDS = 0.25
+_OPERANDS_AFTER_FAILURE = 100
+
 
 async def run_with_temporary(call: Call, job: Job, source: Source) -> None:
     """When a replica or its temporary is lost, starts over with the ranges that are left."""
     left = {rows.start: rows for rows in job.cut(source.shape)}
-    if call.pool.reaches_one_replica:
+    if call.pool.operands_before_lines <= 0:
         await _try_on_lines(call, job, source, left)
     backoff = Backoff(call)
     while left:
@@ -92,7 +98,7 @@ async def _try_on_lines(call: Call, job: Job, source: Source, left: dict[int, sl
                 for tasks, work in [(pieces, write), (list(left.values()), compute)]:
                     await call.spread(tasks, [functools.partial(work, one) for one in carriers])
     except (LineLost, NotFoundError):
-        pool.reaches_one_replica = False
+        pool.operands_before_lines = _OPERANDS_AFTER_FAILURE
     except Error as error:
         if not should_retry(error):
             raise
@@ -118,8 +124,6 @@ async def _run_round(call: Call, job: Job, source: Source, left: dict[int, slice
         replicas: dict[str, list[Stream]] = {}
         for stream in streams:
             replicas.setdefault(await stream.replica(), []).append(stream)
-        if len(streams) > 1:
-            call.pool.reaches_one_replica = len(replicas) == 1
 
         # A replica that would get no range does not need the operand.
         temporaries = {}
@@ -130,6 +134,10 @@ async def _run_round(call: Call, job: Job, source: Source, left: dict[int, slice
             for temporary, group in temporaries.items()
             for index, stream in enumerate(group)
         ]
+        began = time.monotonic()
         await call.spread(shares, [write] * len(shares))
+        quick = _QUICK_PIECE_SECONDS * len(pieces) / call.pool.connections
+        if len(pieces) > 1 and len(replicas) == 1 and time.monotonic() - began < quick:
+            call.pool.operands_before_lines -= 1
         workers = [functools.partial(compute, stream, temporary) for stream, temporary, _ in shares]
         await call.spread(list(left.values()), workers)
