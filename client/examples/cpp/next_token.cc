@@ -18,7 +18,8 @@ int main(int argc, char** argv) try {
   const auto drawn =
       client.Sample({.probs = {{DType::kF32, 1, kVocabulary, probs.data()}}, .top_k = {50}},
                     {.timeout = absl::Seconds(10)});
-  std::cout << "token " << drawn.value().tokens[0] << "\n";
+  const auto token = drawn.value().tokens[0];
+  std::cout << "token " << token << "\n";
 
   const float head[3][2] = {{1, 0}, {0, 1}, {1, 1}};
   const float hidden[2] = {2, 3};
