@@ -35,6 +35,11 @@ absl::StatusOr<Hardware> Open(const Config& config, const Log& log) {
 
 absl::Status Report([[maybe_unused]] const Config& config) {
 #ifdef WARPLINE_CUDA
+  if (config.backend == "cpu") {
+    return absl::InvalidArgumentError(
+        "--gpu-report needs a GPU; to check the CPU back end, start a server and run `warpline "
+        "verify`");
+  }
   return PrintGpuReport(config.devices.front(), !config.no_cublas);
 #else
   return absl::FailedPreconditionError("this server was built without CUDA");

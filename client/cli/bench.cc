@@ -214,6 +214,10 @@ void PrintTable(const Workload& job, const Json& report) {
 absl::Status Bench(RemoteOptions options, const BenchFlags& flags) {
   // A call still counts while its callback starts the next.
   options.client.max_async_calls = std::min(2 * flags.callers, 4096);
+  if (flags.shared && !options.client.target.starts_with("unix:")) {
+    return absl::InvalidArgumentError(
+        "--shared needs a server on a Unix socket: --target unix:PATH");
+  }
   WARPLINE_ASSIGN_OR_RETURN(const Remote remote, Remote::Connect(options));
   WARPLINE_ASSIGN_OR_RETURN(Workload job, PrepareWorkload(remote, flags));
   if (flags.shared) WARPLINE_RETURN_IF_ERROR(MoveToSharedMemory(remote.client, job.input));

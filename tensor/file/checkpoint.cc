@@ -1,6 +1,7 @@
 #include "tensor/file/checkpoint.h"
 
 #include <algorithm>
+#include <cctype>
 #include <filesystem>
 #include <utility>
 #include <vector>
@@ -126,13 +127,26 @@ absl::StatusOr<HeadFiles> FindHead(const std::string& path) {
   return head;
 }
 
+// OWNER/MODEL, and not a file's name.
+bool LooksLikeHubName(const std::string& spec) {
+  return std::ranges::count(spec, '/') == 1 &&
+         std::isalnum(static_cast<unsigned char>(spec[0])) != 0 &&
+         spec.find(':') == std::string::npos && !spec.ends_with(".npy") &&
+         !spec.ends_with(".safetensors");
+}
+
 }  // namespace
 
 absl::StatusOr<HeadFiles> OpenHead(const std::string& spec) {
   const std::optional<CheckpointSpec> checkpoint = AsCheckpoint(spec);
   if (checkpoint && checkpoint->tensor.empty()) return FindHead(checkpoint->path);
+  absl::StatusOr<std::unique_ptr<TensorFile>> matrix = OpenTensor(spec);
+  if (absl::IsNotFound(matrix.status()) && LooksLikeHubName(spec)) {
+    return absl::NotFoundError(
+        absl::StrCat(matrix.status().message(), ". A model on a hub must be downloaded first"));
+  }
   HeadFiles head;
-  WARPLINE_ASSIGN_OR_RETURN(head.matrix, OpenTensor(spec));
+  WARPLINE_ASSIGN_OR_RETURN(head.matrix, std::move(matrix));
   return head;
 }
 

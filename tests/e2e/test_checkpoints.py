@@ -312,6 +312,8 @@ def test_the_forms_of_a_path(readers, monkeypatch):
         assert_same_head(readers.read(spec), Head(HEAD, scale=0.0625))
     assert "name the model's folder" in readers.error(folder / "config.json")
     assert "elsewhere:w: cannot open: No such file" in readers.error("elsewhere:w")
+    assert "must be downloaded first" in readers.error("owner/model-1.7B")
+    assert "downloaded" not in readers.error("folder/head.npy")
     monkeypatch.chdir(folder)
     assert readers.read(INDEX).scale == 0.0625
 

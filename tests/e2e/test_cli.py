@@ -75,6 +75,10 @@ def test_wrong_flags(run, words, cause):
     assert cause in run.error(*words, status=2)
 
 
+def test_bench_does_not_pretend_to_share_memory_over_tcp(run):
+    assert "unix:PATH" in run.error("bench", "--job", "probs", "--shared")
+
+
 def test_an_unreachable_server_says_what_to_change(run, tmp_path):
     target = f"unix:{tmp_path}/nobody"
     for words in (["--target", target, "info"], ["info", "--target", target]):

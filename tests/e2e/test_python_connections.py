@@ -148,6 +148,7 @@ def test_wrong_client_options_are_named(server, certificates):
         ({"metadata": {"x-request-id": 1}}, "metadata 'x-request-id'"),
         ({"target": ""}, "target: got ''"),
         ({"target": f"http://{server.target}"}, "is a URL"),
+        ({"target": "/run/warpline/socket"}, "unix:PATH"),
         ({"tls": True}, "tls: got True"),
         ({"tls": warpline.Tls(cert=certificates.client_cert)}, "both cert and key"),
         ({"tls": warpline.Tls(ca="/dev/null")}, "ca '/dev/null' is not a PEM file"),

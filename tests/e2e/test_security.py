@@ -47,7 +47,7 @@ def test_tls_files_that_cannot_work_are_named(start_server, certificates, tmp_pa
     ]:
         flags = list(certificates.server_flags)
         flags[flags.index(flag) + 1] = path
-        with pytest.raises(StartError, match=f"{flag}: cannot use {path}"):
+        with pytest.raises(StartError, match=f"{flag}: cannot use {path}: (?!.*system library)"):
             start_server(*flags)
 
 

@@ -6,6 +6,7 @@ file and the cause.
 """
 
 import os
+import re
 from dataclasses import dataclass
 
 from warpline._arrays import Array
@@ -26,6 +27,8 @@ from warpline._tensor_file import (
     read_entries,
     shape_text,
 )
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][^/:]*/[^/:]*(?<!\.npy)(?<!\.safetensors)")
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -231,7 +234,12 @@ def open_head(spec: str | os.PathLike[str]) -> Head:
     path, name = _split_spec(os.fspath(spec))
     if _is_checkpoint(path) and not name:
         return _find_head(_Shards(path))
-    return Head(open_tensor(spec))
+    try:
+        return Head(open_tensor(spec))
+    except InvalidArgumentError as error:
+        if _HUB_NAME.fullmatch(os.fspath(spec)) and not os.path.exists(spec):
+            error.args = (f"{error}. A model on a hub must be downloaded first",)
+        raise
 
 
 def open_tensor(spec: str | os.PathLike[str]) -> Array:

@@ -17,6 +17,10 @@ T = TypeVar("T")
 
 # gRPC overflows on far deadlines.
 _LONGEST_TIMEOUT = 1e8
+_TLS_ADVICE = (
+    "If the server is running, check that Tls.ca signed its certificate for this name (or "
+    "Tls.server_name), and whether it wants Tls.cert"
+)
 
 
 class Rpc:
@@ -139,7 +143,7 @@ class Rpc:
         if not pool.credentials:
             return UnavailableError(f"{pool.target} is unavailable without TLS: {cause}")
         # A server that refuses a certificate only closes the connection.
-        cause = pool.credentials.why_out_of_date() or cause
+        cause = pool.credentials.why_out_of_date() or f"{cause}. {_TLS_ADVICE}"
         return UnavailableError(f"{pool.target} is unavailable with TLS: {cause}")
 
 

@@ -20,6 +20,8 @@ def check_target(target: str) -> None:
         raise InvalidArgumentError(f"target: got {target!r}; expected HOST:PORT or unix:PATH")
     if target.startswith(("http://", "https://")):
         raise InvalidArgumentError(f"target: {target!r} is a URL; expected HOST:PORT")
+    if target.startswith(("/", "./", "../")):
+        raise InvalidArgumentError(f"target: {target!r} is a path; a socket is named as unix:PATH")
     if target.startswith(_UNIX):
         return
     # gRPC would take a port's leading digits modulo 65,536, and connect to whatever is there.

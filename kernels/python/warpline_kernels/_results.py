@@ -20,7 +20,7 @@ class Status(enum.IntEnum):
 _REASONS = {
     Status.NAN: "has a NaN",
     Status.INFINITE: "has an infinite value",
-    Status.NEGATIVE: "has a negative probability",
+    Status.NEGATIVE: "has a negative probability (pass logits as logits=)",
     Status.NO_MASS: "has no mass",
     Status.BAD_OPTION: "has an option out of range; give the options as CPU tensors to learn which",
 }

@@ -8,6 +8,7 @@
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
 
+#include <cstring>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -78,10 +79,12 @@ absl::Status CheckTlsFiles(const TlsFiles& files) {
   const Owned<SSL_CTX> tls(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
   const auto failure = [](const char* flag, const std::string& path) {
-    char reason[256];
-    ERR_error_string_n(ERR_get_error(), reason, sizeof(reason));
+    const auto error = ERR_get_error();
     ERR_clear_error();
-    return Invalid(flag, ": cannot use ", path, ": ", reason);
+    char reason[256];
+    ERR_error_string_n(error, reason, sizeof(reason));
+    return Invalid(flag, ": cannot use ", path, ": ",
+                   ERR_SYSTEM_ERROR(error) ? std::strerror(ERR_GET_REASON(error)) : reason);
   };
   if (SSL_CTX_use_certificate_chain_file(tls.get(), files.cert.c_str()) != 1) {
     return failure("--tls-cert", files.cert);
