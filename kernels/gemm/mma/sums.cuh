@@ -22,9 +22,11 @@ inline constexpr int kLongestRun = 32;
 #else
 inline constexpr int kLongestRun = 64;
 #endif
-template <Variant kVariant>
-inline constexpr int kTermsInRun = kLongestRun / (kVariant == Variant::kCarriedOften ? 2 : 1);
 inline constexpr int kRunsInSubtotal = 8;
+
+__device__ constexpr int TermsInRun(Variant variant) {
+  return variant == Variant::kCarriedOften ? kLongestRun / 2 : kLongestRun;
+}
 
 // Moves `sum` into `total`, all but the part that `total` has no bits for (Kahan's summation).
 __device__ inline void Carry(float& sum, float& total) {
@@ -109,7 +111,7 @@ __device__ void Add32Terms(uint32_t a, uint32_t b, int piece,
       }
     }
     if constexpr (Carries(kVariant)) {
-      if ((8 * piece + 16 * half + 16) % kTermsInRun<kVariant> != 0) continue;
+      if ((8 * piece + 16 * half + 16) % TermsInRun(kVariant) != 0) continue;
       sums.EndRun();
 #pragma unroll
       for (int i = 0; i < kDown * kAcross; ++i) sums.pieces[i / kAcross][i % kAcross] = {};
@@ -162,7 +164,7 @@ __device__ auto SumInGroup(const Params& p, Ring& ring, int warp) {
     const uint32_t a = ring.slabs() + own * kGroupRows * kSlabRowBytes;
     const uint32_t b = ring.slabs() + p.b_offset;
     if constexpr (kCarried) {
-      constexpr int kTerms = kTermsInRun<kVariant>;
+      constexpr int kTerms = TermsInRun(kVariant);
 #pragma unroll
       for (int first = 0; first < kSlabDepth; first += kTerms) {
         if (in_turns) group::WaitForTurn(own);
