@@ -24,16 +24,16 @@ __device__ inline int FromLeader(int value) {
   return ptx::kHasCopyEngine ? value : ptx::Uniform(value);
 }
 
-// Starts copying a multiple of 512 bytes, under a cache policy if there is one.
+// Starts copying a multiple of 512 bytes. The copy engine follows a cache policy if there is one.
 template <typename... Policy>
 __device__ void Copy(uint32_t to, const int8_t* from, int bytes, uint32_t barrier,
-                     Policy... policy) {
+                     [[maybe_unused]] Policy... policy) {
   if constexpr (ptx::kHasCopyEngine) {
     ptx::CopyBytes(to, from, bytes, barrier, policy...);
   } else {
 #pragma unroll 4
     for (int at = threadIdx.x % kWarpSize * 16; at < bytes; at += kWarpSize * 16) {
-      ptx::CopyPiece(to + at, from + at, true, policy...);
+      ptx::CopyPiece(to + at, from + at, true);
     }
   }
 }

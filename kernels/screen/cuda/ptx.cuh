@@ -32,6 +32,8 @@ __device__ inline void WaitForLastKernel() {
 }
 
 // For copies of bytes that are read once. They are the first to leave L2, so the others stay.
+// Only the copy engine may be given it. For a thread's own cp.async with a policy, ptxas 13.0 can
+// write an illegal instruction, depending on how the code around it uses registers.
 __device__ inline uint64_t ReadOncePolicy() {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -54,12 +56,6 @@ __device__ inline void CopyBytes(uint32_t to, const void* from, uint32_t bytes, 
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
-}
-
-__device__ inline void CopyPiece(uint32_t to, const void* from, bool wanted, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
-               : "memory");
 }
 
 __device__ inline void CopyWord(uint32_t to, const void* from) {

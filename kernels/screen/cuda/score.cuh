@@ -75,14 +75,13 @@ __device__ bool ScoreTokens(const ScreenedHead& head, const uint4* hidden, int t
   for (int i = 0; i < kCopies; ++i) {
     from[i] = head.row(__shfl_sync(~0U, token, 2 * i + half)) + column;
   }
-  const uint64_t policy = ptx::ReadOncePolicy();
   // A load of `*stop` would hold up the products, so it travels with every few slices.
   const uint4& stop_copy = ring.pieces[0][0][kSlicePieces];
   const auto copy_next_slice = [&](int slot) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       ptx::CopyPiece(copy_to + slot * kSlotBytes + 2 * i * sizeof(ring.pieces[0][0]), from[i],
-                     column < width && 2 * i + half < count, policy);
+                     column < width && 2 * i + half < count);
       from[i] += kSliceColumns;
     }
     if (slot == 0 && lane == 0) ptx::CopyPiece(ptx::SharedAddress(&stop_copy), stop, true);
