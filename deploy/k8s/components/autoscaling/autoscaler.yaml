@@ -11,7 +11,7 @@ spec:
     - type: Pods
       pods:
         metric: {name: warpline_queue_microseconds}
-        target: {type: AverageValue, averageValue: "200"}
+        target: {type: AverageValue, averageValue: "130"}
   # Queue time grows far faster than load, so a step in proportion to it would overshoot. Each
   # period lets a pod start, be found by clients and show in the metric.
   behavior:
