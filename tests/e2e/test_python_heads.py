@@ -281,6 +281,7 @@ def test_a_request_on_a_stream_says_whether_it_is_a_whole_call(client, monkeypat
         return data
 
     monkeypatch.setattr(_stream.Stream, "_tagged", staticmethod(record))
+    monkeypatch.setattr("warpline._temporary._QUICK_PIECE_SECONDS", 0)  # Keeps operands off lines.
     for hidden, priority in [
         (HIDDEN[0], pb.PRIORITY_INTERACTIVE),
         (HIDDEN, pb.PRIORITY_BACKGROUND),
