@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -22,6 +23,12 @@ SYSTEM = ["/usr", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
 
 def entrypoint():
     return json.loads((ROOT / "deploy/Dockerfile").read_text().split("ENTRYPOINT")[1])
+
+
+def other_libraries(program):
+    """The folders of those that are not the system's, such as a gRPC from conda-forge."""
+    found = re.findall(r"=> (/\S+)/", subprocess.check_output(["ldd", program], text=True))
+    return sorted({os.path.normpath(one) for one in found if not one.startswith(tuple(SYSTEM))})
 
 
 class Network(contextlib.ExitStack):
@@ -80,7 +87,7 @@ class Pod:
         yield from ["--unshare-pid", "--as-pid-1", "--die-with-parent", "--cap-drop", "ALL"]
         yield from ["--proc", "/proc", "--dev", "/dev"]
         yield from ["--ro-bind", network.resolv_conf, "/etc/resolv.conf"]
-        for path in SYSTEM:
+        for path in SYSTEM + other_libraries(network.bin_dir / "warpline-server"):
             yield from ["--ro-bind-try", path, path]
         for program in ("warpline", "warpline-server"):
             yield from ["--ro-bind", network.bin_dir / program, f"/programs/{program}"]

@@ -57,6 +57,7 @@ def call(network, sources, *args, without=()):
 
 def test_the_container_serves_under_each_name_and_drains(network, sources):
     spec = pod_spec(render("cpu", "preload", "monitoring"))
+    spec["containers"][0]["env"].append({"name": "GRPC_VERBOSITY", "value": "info"})
     server = network.start(spec, sources)
     server.await_probes()
     (service,) = objects("Service", render("cpu"))

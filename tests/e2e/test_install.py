@@ -1,6 +1,7 @@
 """Warpline as other projects get it: installed, packaged, or fetched from git."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,10 +48,14 @@ def prefix(bin_dir, tmp_path_factory):
     return (folder / "first").rename(folder / "prefix")
 
 
-def test_the_installed_package_runs_the_main_job(prefix, tmp_path):
+def test_the_installed_package_runs_the_main_job(prefix, bin_dir, tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "project")
-    example = build_example(project, f"-DCMAKE_PREFIX_PATH={prefix}")
-    assert str(ROOT) not in (project / "build/build.ninja").read_text()
+    # A build on another gRPC than the system's was told where that is.
+    cache = (bin_dir.parent / "CMakeCache.txt").read_text()
+    grpc = re.findall("^CMAKE_PREFIX_PATH:.*=(.+)", cache, re.MULTILINE)
+    example = build_example(project, "-DCMAKE_PREFIX_PATH=" + ";".join([str(prefix), *grpc]))
+    rules = (project / "build/build.ninja").read_text()
+    assert str(ROOT) not in (rules.replace(grpc[0], "") if grpc else rules)
 
     command = [prefix / "bin/warpline-server", "--backend", "cpu", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
