@@ -27,9 +27,10 @@ class Runner:
         np.save(self.folder / name, arg)
         return name
 
-    def start(self, *args, **options):
+    def start(self, *args, under=(), **options):
+        """`under` is a command that runs it. A preexec_fn could crash beside grpcio's threads."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-        words = ["warpline", *map(self._word, args)]
+        words = [*under, "warpline", *map(self._word, args)]
         return subprocess.Popen(words, cwd=self.folder, env=self.env, **options)
 
     def __call__(self, *args, status=0, input=None, **options):

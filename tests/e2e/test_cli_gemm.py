@@ -1,6 +1,5 @@
 import io
 import os
-import resource
 import signal
 import time
 
@@ -112,15 +111,10 @@ def test_a_late_failure_leaves_the_old_output(run, tmp_path):
 
 
 def test_an_output_that_cannot_be_written_leaves_nothing(run, tmp_path):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
-
+    limited = ["env", "--ignore-signal=XFSZ", "prlimit", "--fsize=200"]
     (tmp_path / "out").mkdir()
     command = ("gemm", "--a", A16, "--b", B16, "--out")
-    assert (
-        "File too large" in run(*command, "out/c.npy", status=1, preexec_fn=limit_file_size).stderr
-    )
+    assert "File too large" in run(*command, "out/c.npy", status=1, under=limited).stderr
     assert "No such file" in run.error(*command, "out/missing/c.npy")
     assert "Is a directory" in run.error(*command, "out")
     assert os.listdir(tmp_path / "out") == []
@@ -133,7 +127,7 @@ def test_a_signal_leaves_nothing(run, tmp_path, interrupt):
     out.mkdir()
     with run.start(
         *("gemm", "--a", "a.npy", "--b", B16[:1], "--out", out / "c.npy"),
-        preexec_fn=lambda: signal.signal(interrupt, signal.SIG_DFL),
+        under=["env", f"--default-signal={interrupt.name}"],
     ) as process:
         wait_until(lambda: any(file.stat().st_size for file in out.iterdir()))
         process.send_signal(interrupt)
