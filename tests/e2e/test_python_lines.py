@@ -13,7 +13,7 @@ import warpline
 from harness import wait_until
 from python_clients import FORMS, connect, leave_all_to_grpcio, run_program
 from relay import Relay
-from scenarios import in_background, integers, one_hot, paused, product, served, within
+from scenarios import in_background, integers, one_hot, paused, product, served, target_of, within
 from scripted import BUSY
 from warpline._direct.http2 import Http2Stream
 from warpline._target import endpoint_of
@@ -195,6 +195,14 @@ def test_operands_keep_to_streams_on_a_slow_link(form, server, monkeypatch):
     ):
         for _ in range(2):
             assert np.array_equal(client.gemm(A, B), product(A, B))
+
+
+def test_operands_keep_off_lines_to_several_addresses(start_server, quick_link):
+    servers = [start_server(), start_server()]
+    with warpline.Client(target_of(servers), piece_bytes=4096) as client:
+        client._pool.operands_before_lines = 0  # As if it had met only one of them so far.
+        assert np.array_equal(client.gemm(A, B), product(A, B))
+        assert client._pool.operands_before_lines <= 0, "it tried lines, and they failed"
 
 
 @both_forms

@@ -90,7 +90,8 @@ async def _try_on_lines(call: Call, job: Job, source: Source, left: dict[int, sl
         async with carriers_for(call, max(len(left), len(pieces))) as carriers:
             for carrier in carriers:
                 group = pool.lines.large[carrier.route.index]
-                if not (line := group.pick() or await open_line(call, group)):
+                line = group.pick() or await open_line(call, group)
+                if not line or group.has_several_addresses:
                     return
                 lines[carrier] = line
             async with Stream(call, carriers[0].route) as owner:

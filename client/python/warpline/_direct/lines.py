@@ -37,6 +37,11 @@ class Group:
         # Done once that look has given a line, or has come to nothing.
         self.opened: concurrent.futures.Future[None] = concurrent.futures.Future()
 
+    @property
+    def has_several_addresses(self) -> bool:
+        opening = self.opening.copy() - {None}
+        return len(opening | {address for address, _ in self.lines}) > 1
+
     def pick(self) -> Line | None:
         self.was_used = True
         lines = self.lines
